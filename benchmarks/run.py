@@ -1,0 +1,115 @@
+"""Time normc beside its peers, and print a Markdown table. See docs/benchmarks.md for the method."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import cases
+import numpy as np
+from contestants import CONTESTANTS
+
+from normc.timing import seconds_per_call
+
+
+@dataclass(frozen=True)
+class Suite:
+    cases: list
+    contestants: list
+    ratios: list  # each is (ours, the peers whose fastest it is compared with)
+
+
+_NUMPY = (
+    ["textbook", "torch", "kernel", "direct"],
+    [("kernel", ["textbook"]), ("kernel", ["torch"]), ("direct", ["textbook"])],
+)
+SUITES = {
+    "numpy": Suite(cases.FORWARD, *_NUMPY),
+    "numpy-varied": Suite(cases.VARIED, *_NUMPY),
+}
+
+
+def as_list(results):
+    return list(results) if isinstance(results, tuple | list) else [results]
+
+
+def check_results(case, results):
+    """A loose check, the same for all: it finds a wrong formula, not a peer's rounding."""
+    exact = case.program.textbook(np, *(x.astype(np.float64) for x in case.inputs().values()))
+    tolerance = 1e-3 if case.dtype in ("float32", "float64") else 1e-1
+    for got, expected in zip(as_list(results), as_list(exact), strict=True):
+        error = np.abs(np.asarray(got, np.float64) - expected).max()
+        assert error <= tolerance * (1 + np.abs(expected).max()), f"{case}: off by {error}"
+
+
+def measure(contestant, chosen):
+    """Runs in the contestant's own process."""
+    times = {}
+    for case in chosen:
+        if call := CONTESTANTS[contestant](case):
+            check_results(case, call())
+            times[str(case)] = seconds_per_call(call)
+    return times
+
+
+def in_own_process(contestant, options):
+    threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(options.cores))
+    result = subprocess.run(
+        [sys.executable, __file__, options.suite, "--only", options.only, "--worker", contestant],
+        env=os.environ | threads,
+        preexec_fn=lambda: os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-options.cores :]),
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def print_table(suite, chosen, times):
+    def row(*cells):
+        print("| " + " | ".join(cells) + " |")
+
+    def microseconds(seconds):
+        return "n/a" if seconds is None else f"{seconds * 1e6:,.{1 if seconds < 1e-4 else 0}f}"
+
+    titles = [f"{ours} vs {peers[0] if len(peers) == 1 else 'fastest peer'}" for ours, peers in suite.ratios]
+    row("Case (times in µs)", *suite.contestants, *titles)
+    row("---", *["---:"] * (len(suite.contestants) + len(titles)))
+    table = []
+    for case in map(str, chosen):
+        ratios = [
+            min(times[peer][case] for peer in peers if case in times[peer]) / times[ours][case]
+            for ours, peers in suite.ratios
+        ]
+        table.append(ratios)
+        row(case, *(microseconds(times[name].get(case)) for name in suite.contestants), *(f"{r:.2f}x" for r in ratios))
+    for title, summary in ("Geometric mean", statistics.geometric_mean), ("Worst", min):
+        cells = (f"**{summary(column):.2f}x**" for column in zip(*table, strict=True))
+        row(f"**{title}**", *[""] * len(suite.contestants), *cells)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("--cores", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3, help="each time is the median of the rounds")
+    parser.add_argument("--only", default="", help="only the cases whose name holds this text")
+    parser.add_argument("--worker", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    suite = SUITES[options.suite]
+    chosen = [case for case in suite.cases if options.only in str(case)]
+    if options.worker:
+        print(json.dumps(measure(options.worker, chosen)))
+        return
+    rounds = [{name: in_own_process(name, options) for name in suite.contestants} for _ in range(options.rounds)]
+    times = {
+        name: {case: statistics.median(r[name][case] for r in rounds) for case in rounds[0][name]}
+        for name in suite.contestants
+    }
+    print_table(suite, chosen, times)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""The NumPy target: a Python loop over cache-sized blocks, with vectorized code inside."""
+
+from normc_codegen.axes import estimate
+from normc_codegen.entry import EntryWriter, dtype_name
+from normc_codegen.module import Emitted, Module
+from normc_codegen.numpy_block import BlockWriter
+from normc_codegen.runtime import vectorized
+from normc_codegen.schedule import Pass, Role, Schedule, View
+from normc_codegen.source import indent, tuple_of, wrapped
+from normc_ir.types import bool_, f32
+
+_BLOCK_BYTES = 512 * 1024  # of one array; measured best with 1 MB of L2 cache
+_CACHE_BYTES = 1536 * 1024  # of all the arrays of a block
+
+
+class _Emitter:
+    def __init__(self, schedule: Schedule) -> None:
+        self.module = Module(schedule, vectorized, ["rows", "partial"])
+        self.context = self.module.context
+        self.schedule = schedule
+        self.functions: list[str] = []
+        self.index_names: list[str] = []
+
+    def emit(self) -> Emitted:
+        passes = [step for plan in self.schedule.plans for step in plan.passes]
+        guarded = self.schedule.work == f32 and all(
+            w.value.op != "load" and not w.accumulates for step in passes for w in step.writes
+        )
+        entry = EntryWriter(self.context, self.run_pass).function(quiet=not guarded)
+        return self.module.render([entry, *self.functions])
+
+    def step_size(self, step: Pass, arrays: int) -> str:
+        """How many indices of the cut axes make a block."""
+        itemsize = self.schedule.work.dtype.itemsize
+        elements = min(_BLOCK_BYTES, _CACHE_BYTES // max(arrays, 1)) // itemsize
+        rows = step.row_sizes
+        if all(isinstance(row, int) for row in rows):
+            return str(max(elements // max(map(estimate, rows)), 1))
+        return f"{elements} // max({', '.join(map(self.context.dim, rows))}, 1)"
+
+    def run_pass(self, step: Pass, extent: str, depth: int) -> list[str]:
+        context = self.context
+        writer = BlockWriter(context, step)
+        name = context.scope.claim("sum_block" if not step.stores else "compute_block")
+        self.functions.append(writer.function(name))
+        large = [view for view in writer.parameters.arrays if view.axes in step.spaces]
+        size = self.step_size(step, len(large) + len(writer.scratch))
+
+        by_rows = len(step.cut) == 1 and not step.accumulations
+        by_rows = by_rows and all(space[0] is step.cut[0] for space in step.spaces if step.cut[0] in space)
+        while len(self.index_names) < len(step.cut) and not by_rows:
+            self.index_names.append(context.scope.claim("ijkmnpq"[len(self.index_names) % 7]))
+        index = dict(zip(step.cut, ["rows"] if by_rows else self.index_names, strict=False))
+        if by_rows:
+            loop = f"for rows in row_blocks({context.dim(step.cut[0].size)}, {size}):"
+        else:
+            names = list(index.values())
+            loop = f"for {', '.join(names) if names[1:] else tuple_of(names)} in blocks({extent}, {size}):"
+
+        def block(view: View, written: bool = False) -> str:
+            parts = [index.get(axis, ":") for axis in view.axes]
+            while parts[-1:] == [":"]:
+                parts.pop()
+            if written and by_rows and len(view.axes) == 1:
+                parts.append("...")  # a lone row must still give a view, not a number
+            return context.views[view] + (f"[{', '.join(parts)}]" if parts else "")
+
+        work = self.schedule.work
+        inputs = [
+            block(value.detail) if value.op == "load" else f"np.{work.numpy_name}({context.dim(value.detail)})"
+            for value in writer.parameters.inputs
+        ]
+        arguments = [name, tuple_of(inputs), tuple_of(block(w.view, True) for w in step.stores)]
+        if work != f32:
+            runner, arguments = "run_as", [dtype_name(work), *arguments]
+        else:
+            runner = "run_block"
+            if any(view.storage.type.dtype not in (work, bool_) for view in writer.parameters.arrays):
+                arguments.append("staged=True")
+            elif any(write.view.storage.role is Role.OUTPUT for write in step.stores):
+                arguments.append("staged=out is not None")
+        totals = step.accumulations
+        lines = wrapped(f"partial = {runner}" if totals else runner, arguments, depth=depth + 1)
+        for position, write in enumerate(totals):
+            total, share = block(write.view), f"partial[{position}]" if totals[1:] else "partial"
+            if write.value.op == "sum":
+                lines.append(f"{total} += {share}")
+            else:
+                lines.append(f"np.{write.value.op}imum({total}, {share}, out={total})")
+        return [loop, *indent(lines)] if step.cut else lines
+
+
+def emit_numpy(schedule: Schedule) -> Emitted:
+    return _Emitter(schedule).emit()

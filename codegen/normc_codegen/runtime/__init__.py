@@ -1,0 +1,1 @@
+"""Helpers that are copied into emitted files. They use no other part of normc."""

@@ -1,0 +1,107 @@
+"""Helpers for the entry function of every target."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from normc_ir.types import Array
+
+BOOL = np.dtype(np.bool_)
+F16 = np.dtype(np.float16)
+F32 = np.dtype(np.float32)
+F64 = np.dtype(np.float64)
+
+
+def split_out(out: Any, count: int, label: str) -> Sequence[Any]:
+    """One entry of `out` per output."""
+    if not isinstance(out, tuple) or len(out) != count:
+        got = f"{len(out)} entries" if isinstance(out, tuple) else type(out).__name__
+        raise TypeError(f"{label} must be a tuple of {count} arrays, got {got}")
+    for a, b in itertools.combinations(out, 2):
+        if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.shares_memory(a, b):
+            raise ValueError(f"{label} must hold separate arrays, got two that overlap")
+    return out
+
+
+def output_array(
+    out: Any,
+    dtype: np.dtype[Any],
+    shape: tuple[int, ...],
+    rule: str,
+    may_be: Sequence[Array] = (),
+    apart_from: Sequence[Array] = (),
+) -> Array:
+    """The array to compute a result in: `out` itself where that is safe, else a new one."""
+    if out is None:
+        return np.empty(shape, dtype)
+    if not isinstance(out, np.ndarray) or isinstance(out, np.ma.MaskedArray):
+        raise TypeError(f"{rule}, got {type(out).__name__}")
+    if out.dtype != dtype and out.dtype.name != dtype.name:
+        raise TypeError(f"{rule}, got dtype {out.dtype}")
+    if out.shape != shape:
+        raise ValueError(f"{rule}, got shape {out.shape} where {shape} was expected")
+    if not out.flags.writeable:
+        raise ValueError(f"{rule}, got a read-only array")
+    safe = out.flags.c_contiguous and out.flags.aligned and out.dtype == dtype
+    for x in may_be:
+        if x is not out and np.may_share_memory(x, out):
+            safe = safe and x.ctypes.data == out.ctypes.data
+    for x in apart_from:
+        safe = safe and not np.may_share_memory(x, out)
+    return np.asarray(out) if safe else np.empty(shape, dtype)
+
+
+def deliver(result: Array, out: Any) -> Any:
+    if out is None:
+        return result
+    if not np.may_share_memory(result, out):
+        out[...] = result
+    return out
+
+
+def blocks(extent: tuple[int, ...], step: int) -> Iterator[tuple[slice, ...]]:
+    """Slices that cover `extent` in memory order, at most `step` indices at a time."""
+    per_axis = []
+    for size in reversed(extent):
+        step = max(step, 1)
+        count = -(-size // step)
+        per_axis.append([slice(size * i // count, size * (i + 1) // count) for i in range(count)])
+        step //= max(size, 1)
+    return itertools.product(*reversed(per_axis))
+
+
+def settle(
+    pivot: Array,
+    drift: Array,
+    variance: Array,
+    extent: tuple[int, ...],
+    reduced: tuple[int, ...],
+    count: int,
+    dtype: np.dtype[Any],
+) -> Iterator[tuple[int, ...]]:
+    """Find the mean, as pivot + drift, and the variance of data that is too large for one block.
+
+    Over each extent yielded, the caller adds up x - pivot in `drift` and its square in `variance`.
+    A sample places the pivot; a full round counts only if the pivot proves close to the mean.
+    """
+    sample, shrink = list(extent), 16
+    for axis in reduced:
+        sample[axis] = -(-extent[axis] // shrink)
+        shrink = max(shrink // max(extent[axis], 1), 1)
+    for attempt, covered in enumerate([tuple(sample), extent, extent, extent]):
+        drift[...] = variance[...] = 0
+        yield covered
+        seen = max(count * math.prod(covered) // max(math.prod(extent), 1), 1)
+        drift /= seen
+        variance[...] = np.maximum(variance / seen - drift * drift, 0)
+        nearest = (pivot + drift).astype(dtype)
+        move = np.where(np.isfinite(nearest), nearest - pivot, 0)
+        close = not np.any(drift * drift > 2 * variance)
+        pivot += move
+        drift -= move
+        if attempt and close:
+            break
+    drift[np.abs(drift) < 4 * np.finfo(dtype).eps * np.sqrt(variance)] = 0  # too small to matter

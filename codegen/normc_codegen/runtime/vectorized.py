@@ -1,0 +1,95 @@
+"""Helpers for the NumPy target."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from normc_codegen.runtime.common import BOOL, F32, F64
+from normc_ir.types import Array
+
+RUN = 4096  # BLAS does not sum pairwise, so longer sums are taken in runs
+ONES = np.ones(RUN, F32)
+
+
+def row_blocks(count: int, step: int) -> Iterable[int | slice]:
+    """Slices of `step` rows. A lone row gets an index, so its statistics are cheap scalars."""
+    if count == 1:
+        return (0,)
+    step = step or 1
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+@np.errstate(all="ignore", over="raise", under="raise")
+def run_block(
+    body: Callable[..., Any], inputs: Sequence[Array], outputs: Sequence[Array], staged: bool = False
+) -> Any:
+    """Compute a block in float32, and again in float64 if a step leaves float32's range."""
+    try:
+        return run_as(F32, body, inputs, outputs) if staged else body(*inputs, *outputs)
+    except FloatingPointError:
+        with np.errstate(all="ignore"):
+            return run_as(F64, body, inputs, outputs)
+
+
+def run_as(
+    dtype: np.dtype[Any], body: Callable[..., Any], inputs: Sequence[Array], outputs: Sequence[Array]
+) -> Any:
+    """Compute a block in `dtype`. An output of another type, or over an input, is written last."""
+    inputs = [x if x.dtype == BOOL else x.astype(dtype, copy=False) for x in inputs]
+    targets = []
+    for y in outputs:
+        kind = BOOL if y.dtype == BOOL else dtype
+        direct = y.dtype == kind and not any(np.may_share_memory(x, y) for x in inputs)
+        targets.append(y if direct else np.empty(y.shape, kind))
+    totals = body(*inputs, *targets)
+    for y, target in zip(outputs, targets, strict=True):
+        if target is not y:
+            with np.errstate(all="ignore"):
+                y[...] = target
+    return totals
+
+
+def unbuffer(block: Array) -> None:
+    """NumPy copies short rows into a buffer to broadcast them; long rows are faster in place."""
+    if block.size > 16384 and block.shape[-1] >= 384:
+        np.setbufsize(384)
+
+
+def round_to(x: Any, dtype: np.dtype[Any]) -> Any:
+    """An explicit cast, after which the work goes on in the type of x."""
+    with np.errstate(all="ignore"):
+        return x.astype(dtype).astype(x.dtype)
+
+
+def row_sum(x: Array, weights: Array | None = None, axes: int = 1) -> Any:
+    """The sum of x, or of x * weights, over the last `axes` axes."""
+    n = math.prod(x.shape[-axes:])
+    if axes > 1:
+        x = x.reshape(*x.shape[:-axes], n)
+        weights = None if weights is None else weights.reshape(*weights.shape[:-axes], n)
+    if n <= RUN:
+        return np.vecdot(x, ONES[:n] if weights is None else weights)
+    whole, runs = n - n % RUN, (n // RUN, RUN)
+    w = ONES if weights is None else weights[..., :whole].reshape(weights.shape[:-1] + runs)
+    total = np.vecdot(x[..., :whole].reshape(x.shape[:-1] + runs), w).sum(-1)
+    if whole < n:
+        total += row_sum(x[..., whole:], None if weights is None else weights[..., whole:])
+    return total
+
+
+def column_sum(x: Array, axis: int, weights: Array | None = None) -> Any:
+    """The sum of x over an outer axis. `weights` has that axis as its last."""
+    lead, (n, *trail) = x.shape[:axis], x.shape[axis:]
+    width = math.prod(trail)
+    x = x.reshape(*lead, n, width)
+    if n <= 256:
+        total = ONES[:n] @ x if weights is None else weights[..., None, :] @ x
+        return total.reshape((*lead, *trail))
+    whole, runs = n - n % 128, (n // 128, 128)
+    w = None if weights is None else weights[..., :whole].reshape(weights.shape[:-1] + runs)
+    total = column_sum(column_sum(x[..., :whole, :].reshape(*lead, *runs, width), -2, w), -2)
+    if whole < n:
+        total += column_sum(x[..., whole:, :], -2, None if weights is None else weights[..., whole:])
+    return total.reshape((*lead, *trail))

@@ -1,0 +1,88 @@
+"""Ops defined by a body of other ops.
+
+A consumer that has its own rule for one applies it, and any other opens the body.
+"""
+
+from normc_ir import ops, shape_rules
+from normc_ir.errors import ArgumentError, DTypeError
+from normc_ir.node import Family, Node, Op, register
+from normc_ir.types import Array, TensorType
+
+Axes = tuple[int, ...]
+
+# What `standardize` takes the root of. Only "variance" also centres x.
+STATISTICS = ("variance", "mean_square", "sum_square")
+
+
+def _center_type(x: TensorType, axes: Axes) -> TensorType:
+    shape_rules.reduction("center")(x, axes)
+    return x
+
+
+def _center_body(x: Node, axes: Axes) -> Node:
+    return x - ops.mean(x, axes=axes).spread(x.shape)
+
+
+def _center_twice(x: Array, axes: Axes) -> Array:
+    """The second round removes what rounding the first mean left behind."""
+    assert ops.mean.evaluate
+    for _ in range(2):
+        x = x - ops.mean.evaluate(x, axes)
+    return x
+
+
+center = register(
+    Op(
+        "center",
+        Family.COMPOSITE,
+        1,
+        _center_type,
+        _center_twice,
+        params=("axes",),
+        partials=(lambda t, y, x: _center_body(t, **y.params),),
+        body=_center_body,
+    )
+)
+
+variance = register(
+    Op(
+        "variance",
+        Family.COMPOSITE,
+        1,
+        shape_rules.reduction("variance"),
+        params=("axes",),
+        # Centred values sum to zero, so the tangent needs no centring: one stage fewer.
+        partials=(lambda t, y, x: ops.mean(t * center(x, **y.params), **y.params) * 2,),
+        body=lambda x, axes: ops.mean(ops.square(center(x, axes=axes)), axes=axes),
+    )
+)
+
+
+def _standardize_type(x: TensorType, eps: TensorType, axes: Axes, statistic: str) -> TensorType:
+    shape_rules.reduction("standardize")(x, axes)
+    if eps.shape or not eps.dtype.is_float:
+        raise DTypeError(f"standardize: eps must be a float scalar, got {eps}")
+    if statistic not in STATISTICS:
+        raise ArgumentError(f"standardize: statistic must be in {STATISTICS}, got {statistic!r}")
+    return x
+
+
+def _standardize_body(x: Node, eps: Node, axes: Axes, statistic: str) -> Node:
+    # Each statistic is a sum of squares and cannot be negative, so it needs no clamp.
+    if statistic == "variance":
+        x, spread = center(x, axes=axes), variance(x, axes=axes)
+    else:
+        spread = (ops.mean if statistic == "mean_square" else ops.sum_)(ops.square(x), axes=axes)
+    return x / ops.sqrt(spread + eps.retyped(x.dtype).spread(spread.shape)).spread(x.shape)
+
+
+standardize = register(
+    Op(
+        "standardize",
+        Family.COMPOSITE,
+        2,
+        _standardize_type,
+        params=("axes", "statistic"),
+        body=_standardize_body,
+    )
+)

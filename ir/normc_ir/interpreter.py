@@ -1,0 +1,120 @@
+"""The reference: a graph's formula in float64, one op at a time."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from normc_ir.arguments import argument, check_eps, size_of
+from normc_ir.errors import DTypeError, ShapeError, from_builtin
+from normc_ir.graph import Graph, walk
+from normc_ir.node import Node
+from normc_ir.passes import recognized_nodes
+from normc_ir.patterns import is_widening
+from normc_ir.preconditions import empty_axis_message, eps_inputs, nonempty_axes
+from normc_ir.printer import value_names
+from normc_ir.sizes import Shape, Size, resolve
+from normc_ir.types import Array
+
+Sizes = Mapping[str, int]
+# Sees each value as it is computed and may replace it: (node, its operands, its value).
+Observer = Callable[[Node, list[Array], Array], Array]
+
+
+def argument_rule(graph: Graph, node: Node) -> str:
+    """How an error about this input begins."""
+    return f"{graph.name}: {node.name} must be {node.type}"
+
+
+def bind_arguments(graph: Graph, values: Sequence[Any]) -> tuple[list[Array], dict[str, int]]:
+    """Check a call. Return its arguments as clean arrays, and the value of each symbol."""
+    if len(values) != len(graph.inputs):
+        raise DTypeError(
+            f"{graph.name} takes {len(graph.inputs)} arguments "
+            f"({', '.join(graph.input_names)}), got {len(values)}"
+        )
+    sizes: dict[str, int] = {}
+    try:
+        for source in graph.size_sources:
+            length = size_of(values[source.input], source.axis)
+            sizes[source.symbol] = length // max(resolve(source.divisor, sizes), 1)
+        arrays = [
+            argument(value, node.dtype.dtype, node.shape.resolve(sizes), argument_rule(graph, node))
+            for node, value in zip(graph.inputs, values, strict=True)
+        ]
+        for index in eps_inputs(graph):
+            check_eps(arrays[index], f"{graph.name}: {graph.input_names[index]}")
+    except (ValueError, TypeError) as error:
+        raise from_builtin(error) from None
+    for dims, shape in nonempty_axes(graph):
+        if any(resolve(dim, sizes) == 0 for dim in dims):
+            raise ShapeError(empty_axis_message(graph.name, str(shape), list(map(str, dims))))
+    return arrays, sizes
+
+
+def concrete_params(node: Node, sizes: Sizes) -> dict[str, Any]:
+    """A node's parameters with numbers in place of symbols."""
+    params = dict(node.params)
+    for name, value in params.items():
+        if isinstance(value, Shape):
+            params[name] = value.resolve(sizes)
+        elif isinstance(value, Size):
+            params[name] = resolve(value, sizes)
+    return params
+
+
+def _widen(node: Node, value: Any) -> Array:
+    return np.asarray(value, np.float64 if node.dtype.is_float else np.bool_)
+
+
+def _evaluate_into(
+    values: dict[Node, Array], roots: Sequence[Node], sizes: Sizes, observer: Observer | None
+) -> None:
+    for node in walk(roots, stop=values.__contains__):
+        if node in values:
+            continue
+        operands = [values[operand] for operand in node.inputs]
+        if is_widening(node):
+            values[node] = operands[0]
+        elif node.op.evaluate is not None:
+            value = _widen(node, node.op.evaluate(*operands, **concrete_params(node, sizes)))
+            values[node] = observer(node, operands, value) if observer else value
+        else:
+            assert node.op.body is not None
+            body = node.op.body(*node.inputs, **node.params)
+            _evaluate_into(values, [body], sizes, observer)
+            values[node] = values[body]
+
+
+def evaluate(
+    graph: Graph,
+    arguments: Sequence[Any],
+    nodes: Sequence[Node],
+    observer: Observer | None = None,
+) -> list[Array]:
+    """The unrounded float64 (or bool) values of `nodes`."""
+    arrays, sizes = bind_arguments(graph, arguments)
+    accurate = recognized_nodes(graph)
+    with np.errstate(all="ignore"):
+        values = {n: _widen(n, array) for n, array in zip(graph.inputs, arrays, strict=True)}
+        _evaluate_into(values, [accurate[node] for node in nodes], sizes, observer)
+    return [values[accurate[node]] for node in nodes]
+
+
+def interpret(graph: Graph, /, *arguments: Any, intermediates: bool = False) -> Any:
+    """Run a graph in float64, and round its outputs to their types.
+
+    With `intermediates=True`, return a dict of every value, unrounded, under its name in the
+    graph's text.
+    """
+    if not isinstance(graph, Graph):
+        raise DTypeError(f"interpret: graph must come from trace or parse, got {graph!r}")
+    if intermediates:
+        values = map(np.array, evaluate(graph, arguments, graph.nodes))
+        return dict(zip(value_names(graph).values(), values, strict=True))
+    with np.errstate(all="ignore"):
+        outputs = tuple(
+            value.astype(node.dtype.dtype, order="C")
+            for node, value in zip(graph.outputs, evaluate(graph, arguments, graph.outputs), strict=True)
+        )
+    return outputs[0] if len(outputs) == 1 else outputs

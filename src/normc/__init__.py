@@ -1,0 +1,32 @@
+"""normc: write a normalization program once; run, print, check and compile it."""
+
+from normc.checking import Report, check
+from normc.functions import abs_ as abs
+from normc.functions import (
+    add, astype, broadcast_to, clip, divide, equal, exp, expand_dims, greater, greater_equal, less, less_equal, log,
+    logical_and, logical_not, logical_or, logical_xor, maximum, mean, minimum, multiply, negative, not_equal, power, reshape, rsqrt,
+    sigmoid, sign, sqrt, square, std, stop_gradient, subtract, tanh, transpose, var, where,
+)
+from normc.functions import max_ as max
+from normc.functions import min_ as min
+from normc.functions import sum_ as sum
+from normc.jitting import jit
+from normc.kernel import Kernel
+from normc.kernel import compile_graph as compile
+from normc.programs import (
+    batch_norm_eval, batch_norm_train, batch_norm_train_stats, group_norm, instance_norm, l2_normalize, layer_norm, rms_norm,
+)
+from normc.tensor import Tensor
+from normc.tracing import trace
+from normc_ir.errors import (
+    ArgumentError, AxisError, DTypeError, GraphError, MissingExtraError, NormcError, ParseError, ShapeError, TraceError,
+)
+from normc_ir.graph import Graph
+from normc_ir.interpreter import interpret
+from normc_ir.parser import parse
+from normc_ir.passes import optimize
+from normc_ir.sizes import Shape
+from normc_ir.types import TensorType, bf16, bool_, f16, f32, f64
+
+__all__ = ['ArgumentError', 'AxisError', 'DTypeError', 'Graph', 'GraphError', 'Kernel', 'MissingExtraError', 'NormcError', 'ParseError', 'Report', 'Shape', 'ShapeError', 'Tensor', 'TensorType', 'TraceError', 'abs', 'add', 'astype', 'batch_norm_eval', 'batch_norm_train', 'batch_norm_train_stats', 'bf16', 'bool_', 'broadcast_to', 'check', 'clip', 'compile', 'divide', 'equal', 'exp', 'expand_dims', 'f16', 'f32', 'f64', 'greater', 'greater_equal', 'group_norm', 'instance_norm', 'interpret', 'jit', 'l2_normalize', 'layer_norm', 'less', 'less_equal', 'log', 'logical_and', 'logical_not', 'logical_or', 'logical_xor', 'max', 'maximum', 'mean', 'min', 'minimum', 'multiply', 'negative', 'not_equal', 'optimize', 'parse', 'power', 'reshape', 'rms_norm', 'rsqrt', 'sigmoid', 'sign', 'sqrt', 'square', 'std', 'stop_gradient', 'subtract', 'sum', 'tanh', 'trace', 'transpose', 'var', 'where']
+__version__ = "0.1.0"

@@ -1,0 +1,5 @@
+import sys
+
+from normc.cli import main
+
+sys.exit(main())

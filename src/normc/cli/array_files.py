@@ -1,0 +1,64 @@
+"""Read and write .npy and .npz files, never with pickle."""
+
+import tokenize
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from normc.files import replacing
+from normc_ir.errors import ArgumentError
+from normc_ir.types import Array, bf16
+
+_DAMAGE = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError, SyntaxError)
+
+
+def is_array_file(text: str) -> bool:
+    return text.lower().endswith((".npy", ".npz")) or ".npz:" in text.lower()
+
+
+def read_arrays(path: str) -> dict[str, Array]:
+    """The arrays of a file by name; the one array of a .npy file goes by the file's name."""
+    try:
+        if path.lower().endswith(".npy"):
+            return {Path(path).stem: np.asarray(np.lib.format.open_memmap(path, mode="r"))}
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            return dict(archive)
+    except _DAMAGE as error:
+        raise ArgumentError(f"{path} is not a {path[-4:]} file of numbers: {error}") from None
+
+
+def read_array(name: str, source: str) -> Array:
+    """The array for the argument `name` from x.npy, data.npz or data.npz:key."""
+    path, key = (source, None) if source.lower().endswith((".npy", ".npz")) else source.rsplit(":", 1)
+    arrays = read_arrays(path)
+    key = key or (next(iter(arrays)) if len(arrays) == 1 else name)
+    if key not in arrays:
+        raise ArgumentError(f"{name}: {path} has no array {key!r}; it has {', '.join(arrays)}")
+    return arrays[key]
+
+
+def check_destination(path: str, count: int) -> None:
+    allowed = (".npy", ".npz") if count == 1 else (".npz",)
+    if not path.lower().endswith(allowed):
+        raise ArgumentError(
+            f"--output must end in {' or '.join(allowed)} for {count} output{'s' * (count > 1)}, got {path}"
+        )
+
+
+def write_arrays(path: str, arrays: dict[str, Array]) -> None:
+    """These formats cannot name bfloat16, so it is stored, exactly, as float32."""
+    arrays = {
+        name: array.astype(np.float32) if array.dtype.name == bf16.numpy_name else array
+        for name, array in arrays.items()
+    }
+    with replacing(path) as temporary, open(temporary, "wb") as file:
+        if path.lower().endswith(".npy"):
+            np.save(file, *arrays.values(), allow_pickle=False)
+            return
+        # np.savez takes names as keywords, where "file" and "allow_pickle" mean something else.
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)

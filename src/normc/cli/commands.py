@@ -1,0 +1,123 @@
+"""One function per subcommand. Its docstring is its help, and it returns the exit status."""
+
+import argparse
+import inspect
+
+import numpy as np
+
+from normc import checking
+from normc.cli.array_files import check_destination, write_arrays
+from normc.cli.program import Program, load_program
+from normc.files import write_text
+from normc.kernel import compile_graph
+from normc.programs import PROGRAMS
+from normc.samples import sample_inputs
+from normc.timing import op_by_op, seconds_per_call
+from normc.tracing import signature_text
+from normc_codegen.scheduler import schedule
+from normc_codegen.source import Namespace
+from normc_ir.errors import ArgumentError
+from normc_ir.graph import Graph
+from normc_ir.interpreter import bind_arguments
+from normc_ir.passes import optimize
+from normc_ir.sizes import resolve
+
+_BENCH_ELEMENTS = 2**20
+
+
+def natural(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a non-negative integer, got {text!r}")
+    return int(text)
+
+
+def _program(options: argparse.Namespace) -> Program:
+    return load_program(options.program, options.arguments)
+
+
+def _show(text: str, path: str | None) -> int:
+    text = text.rstrip("\n") + "\n"
+    if path is None:
+        print(text, end="")
+    else:
+        write_text(path, text)
+    return 0
+
+
+def list_programs(options: argparse.Namespace) -> int:
+    """List the built-in programs."""
+    for program in PROGRAMS.values():
+        print(f"{signature_text(program)}\n    {inspect.getdoc(program)}")
+    return 0
+
+
+def show_ir(options: argparse.Namespace) -> int:
+    """Print a program's graph, optimized graph, schedule or drawing."""
+    graph = _program(options).graph
+    if options.dot:
+        return _show(graph.to_dot(), options.output)
+    shown = schedule(graph) if options.schedule else optimize(graph) if options.optimized else graph
+    return _show(str(shown), options.output)
+
+
+def emit(options: argparse.Namespace) -> int:
+    """Write a program as a standalone Python file."""
+    return _show(compile_graph(_program(options).graph, options.target).source, options.output)
+
+
+def check(options: argparse.Namespace) -> int:
+    """Compare the kernel with the interpreter, on given arrays or on seeded ones."""
+    program = _program(options)
+    arrays = program.arrays() if program.given else []
+    report = checking.check(compile_graph(program.graph, options.target), *arrays, seed=options.seed)
+    print(report)
+    return 0 if report.ok else 1
+
+
+def run(options: argparse.Namespace) -> int:
+    """Run a program on arrays from .npy and .npz files."""
+    program = _program(options)
+    outputs = program.graph.outputs
+    check_destination(options.output, len(outputs))
+    results = compile_graph(program.graph, options.target)(*program.arrays())
+    scope = Namespace()
+    names = [scope.claim(node.name or "y") for node in outputs]
+    write_arrays(options.output, dict(zip(names, results if outputs[1:] else [results], strict=True)))
+    return 0
+
+
+def _bench_sizes(graph: Graph, words: list[str]) -> dict[str, int]:
+    """Sizes that are not given are made equal, and large enough for about a million elements."""
+    symbols = [source.symbol for source in graph.size_sources]
+    given = {}
+    for word in words:
+        name, _, value = word.partition("=")
+        if name not in symbols or not value.isdecimal():
+            raise ArgumentError(f"--size must be NAME=INTEGER with a name among {symbols}, got {word!r}")
+        given[name] = int(value)
+    for power in range(21):
+        sizes = dict.fromkeys(symbols, 2**power) | given
+        if any(resolve(node.shape.size, sizes) >= _BENCH_ELEMENTS for node in graph.nodes):
+            break
+    return sizes
+
+
+def bench(options: argparse.Namespace) -> int:
+    """Time the kernel beside the same program run op by op in NumPy."""
+    program = _program(options)
+    graph = program.graph
+    if program.given:
+        arrays, sizes = bind_arguments(graph, program.arrays())
+    else:
+        sizes = _bench_sizes(graph, options.size)
+        arrays = sample_inputs(graph, sizes, np.random.default_rng(0))
+    kernel = compile_graph(graph, options.target)
+    if not (report := checking.check(kernel, *arrays)).ok:
+        print(report)
+        return 1
+    plain, fast = (seconds_per_call(f, *arrays) for f in (op_by_op(graph, sizes), kernel))
+    shapes = (f"{name}{list(x.shape)}" for name, x in zip(graph.input_names, arrays, strict=True))
+    print(f"{graph.name}({', '.join(shapes)})")
+    print(f"  NumPy, op by op {plain * 1e6:12.1f} us")
+    print(f"  {options.target} kernel    {fast * 1e6:12.1f} us   {plain / fast:.1f}x")
+    return 0

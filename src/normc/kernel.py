@@ -1,0 +1,71 @@
+"""Compile a graph to a kernel: emitted source, and the function that it defines."""
+
+import itertools
+import linecache
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from normc.files import write_text
+from normc.locations import located
+from normc_codegen.numpy_target import emit_numpy
+from normc_codegen.scheduler import schedule
+from normc_ir.errors import ArgumentError, DTypeError, from_builtin
+from normc_ir.graph import Graph
+
+TARGETS = {"numpy": emit_numpy}
+_serial_numbers = itertools.count(1)
+
+
+def check_target(target: str) -> None:
+    if not isinstance(target, str) or target not in TARGETS:
+        raise ArgumentError(f"target must be one of {', '.join(TARGETS)}, got {target!r}")
+
+
+def _load(source: str, name: str) -> Callable[..., Any]:
+    filename = f"<normc kernel {next(_serial_numbers)}: {name}>"
+    namespace: dict[str, Any] = {"__name__": "normc.kernel"}
+    exec(compile(source, filename, "exec"), namespace)
+    function: Callable[..., Any] = namespace[name]
+    # Tracebacks and profilers show the emitted lines for as long as the function lives.
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    weakref.finalize(function, linecache.cache.pop, filename, None)
+    return function
+
+
+class Kernel:
+    """A compiled graph. Call it with one array per input, and optionally `out=`."""
+
+    def __init__(self, graph: Graph, target: str, name: str, source: str) -> None:
+        self.graph = graph
+        self.target = target
+        self.name = name
+        self.source = source
+        self.function = _load(source, name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self.function(*args, **kwargs)
+        except (ValueError, TypeError) as error:
+            raise located(from_builtin(error)) from None
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{node.name}: {node.type}" for node in self.graph.inputs)
+        return f"<{self.target} kernel {self.name}({inputs})>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kernel, (self.graph, self.target, self.name, self.source)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the source, a standalone module that defines the function `self.name`."""
+        write_text(path, self.source)
+
+
+def compile_graph(graph: Graph, target: str = "numpy") -> Kernel:
+    """Compile a graph. The kernel serves every value of the graph's symbolic sizes."""
+    if not isinstance(graph, Graph):
+        raise DTypeError(f"compile: graph must come from trace or parse, got {graph!r}")
+    check_target(target)
+    emitted = TARGETS[target](schedule(graph))
+    return Kernel(graph, target, emitted.name, emitted.source)
