@@ -10,10 +10,9 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
+import normc as nc
 import transformer_norms
 import vision_norms
-
-import normc as nc
 
 EPS = 1e-5
 
@@ -22,7 +21,9 @@ EPS = 1e-5
 
 
 def along(parameter, x, axis):
-    return parameter if axis in (-1, x.ndim - 1) else parameter.reshape(-1, *[1] * (x.ndim - 1 - axis))
+    return (
+        parameter if axis in (-1, x.ndim - 1) else parameter.reshape(-1, *[1] * (x.ndim - 1 - axis))
+    )
 
 
 def standardized(xp, x, axes, eps=EPS):
@@ -118,26 +119,47 @@ def vectors(axis, *names):
 
 FIRST, LAST = vectors(1, "gamma", "beta"), vectors(-1, "gamma", "beta")
 PROGRAMS = {
-    "rms": Program(nc.rms_norm, rms, lambda F, x, g: F.rms_norm(x, g.shape, g, EPS), vectors(-1, "gamma")),
+    "rms": Program(
+        nc.rms_norm, rms, lambda F, x, g: F.rms_norm(x, g.shape, g, EPS), vectors(-1, "gamma")
+    ),
     "l2": Program(nc.l2_normalize, l2, lambda F, x: F.normalize(x, dim=-1), vectors(-1)),
     "layer": Program(nc.layer_norm, layer, lambda F, x, g, b: F.layer_norm(x, g.shape, g, b), LAST),
     "group": Program(nc.group_norm, group, torch_group, FIRST, {"groups": 32}),
     "group, channels last": Program(
-        nc.group_norm, functools.partial(group, axis=-1), channels_first(torch_group), LAST, {"groups": 32, "channel_axis": -1}
+        nc.group_norm,
+        functools.partial(group, axis=-1),
+        channels_first(torch_group),
+        LAST,
+        {"groups": 32, "channel_axis": -1},
     ),
-    "instance": Program(nc.instance_norm, instance, lambda F, x, g, b: F.instance_norm(x, weight=g, bias=b), FIRST),
+    "instance": Program(
+        nc.instance_norm, instance, lambda F, x, g, b: F.instance_norm(x, weight=g, bias=b), FIRST
+    ),
     "batch train": Program(nc.batch_norm_train, batch, torch_batch, FIRST),
     "batch train, channels last": Program(
-        nc.batch_norm_train, functools.partial(batch, axis=-1), channels_first(torch_batch), LAST, {"channel_axis": -1}
+        nc.batch_norm_train,
+        functools.partial(batch, axis=-1),
+        channels_first(torch_batch),
+        LAST,
+        {"channel_axis": -1},
     ),
     "batch eval": Program(
-        nc.batch_norm_eval, batch_eval, lambda F, x, g, b, m, v: F.batch_norm(x, m, v, g, b), vectors(1, "gamma", "beta", "mean", "var")
+        nc.batch_norm_eval,
+        batch_eval,
+        lambda F, x, g, b, m, v: F.batch_norm(x, m, v, g, b),
+        vectors(1, "gamma", "beta", "mean", "var"),
     ),
     "add + rms": Program(
-        transformer_norms.add_rms_norm, add_rms, torch_add_rms, lambda shape: {"residual": shape, "gamma": shape[-1:]}
+        transformer_norms.add_rms_norm,
+        add_rms,
+        torch_add_rms,
+        lambda shape: {"residual": shape, "gamma": shape[-1:]},
     ),
     "adaLN": Program(
-        transformer_norms.ada_layer_norm, ada, torch_ada, lambda shape: dict.fromkeys(("scale", "shift"), shape[::2])
+        transformer_norms.ada_layer_norm,
+        ada,
+        torch_ada,
+        lambda shape: dict.fromkeys(("scale", "shift"), shape[::2]),
     ),
     "group + SiLU": Program(
         vision_norms.group_norm_silu, group_silu, lambda F, *a: F.silu(torch_group(F, *a)), FIRST
@@ -162,12 +184,17 @@ class Case:
         rng = np.random.default_rng(0)
         shapes = {"x": self.shape} | self.program.parameters(self.shape)
         arrays = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-        return {name: (abs(x) + 0.5 if name == "var" else x).astype(self.dtype) for name, x in arrays.items()}
+        return {
+            name: (abs(x) + 0.5 if name == "var" else x).astype(self.dtype)
+            for name, x in arrays.items()
+        }
 
     def graph(self):
         """With a symbolic batch size, as a user would emit it."""
         shapes = {"x": self.shape} | self.program.parameters(self.shape)
-        dtype = {"float16": nc.f16, "bfloat16": nc.bf16, "float32": nc.f32, "float64": nc.f64}[self.dtype]
+        dtype = {"float16": nc.f16, "bfloat16": nc.bf16, "float32": nc.f32, "float64": nc.f64}[
+            self.dtype
+        ]
         types = {name: dtype[("N", *s[1:]) if s[1:] else s] for name, s in shapes.items()}
         return nc.trace(self.program.function, **types, **self.program.options)
 

@@ -1,4 +1,4 @@
-"""Time normc beside its peers, and print a Markdown table. See docs/benchmarks.md for the method."""
+"""Time normc beside its peers, as a Markdown table. The method is in docs/benchmarks.md."""
 
 import argparse
 import json
@@ -8,10 +8,10 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-import cases
 import numpy as np
-from contestants import CONTESTANTS
 
+import cases
+from contestants import CONTESTANTS
 from normc.timing import seconds_per_call
 
 
@@ -60,7 +60,9 @@ def in_own_process(contestant, options):
     result = subprocess.run(
         [sys.executable, __file__, options.suite, "--only", options.only, "--worker", contestant],
         env=os.environ | threads,
-        preexec_fn=lambda: os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-options.cores :]),
+        preexec_fn=lambda: os.sched_setaffinity(
+            0, sorted(os.sched_getaffinity(0))[-options.cores :]
+        ),
         stdout=subprocess.PIPE,
         check=True,
     )
@@ -74,7 +76,10 @@ def print_table(suite, chosen, times):
     def microseconds(seconds):
         return "n/a" if seconds is None else f"{seconds * 1e6:,.{1 if seconds < 1e-4 else 0}f}"
 
-    titles = [f"{ours} vs {peers[0] if len(peers) == 1 else 'fastest peer'}" for ours, peers in suite.ratios]
+    titles = [
+        f"{ours} vs {peers[0] if len(peers) == 1 else 'fastest peer'}"
+        for ours, peers in suite.ratios
+    ]
     row("Case (times in µs)", *suite.contestants, *titles)
     row("---", *["---:"] * (len(suite.contestants) + len(titles)))
     table = []
@@ -84,7 +89,11 @@ def print_table(suite, chosen, times):
             for ours, peers in suite.ratios
         ]
         table.append(ratios)
-        row(case, *(microseconds(times[name].get(case)) for name in suite.contestants), *(f"{r:.2f}x" for r in ratios))
+        row(
+            case,
+            *(microseconds(times[name].get(case)) for name in suite.contestants),
+            *(f"{r:.2f}x" for r in ratios),
+        )
     for title, summary in ("Geometric mean", statistics.geometric_mean), ("Worst", min):
         cells = (f"**{summary(column):.2f}x**" for column in zip(*table, strict=True))
         row(f"**{title}**", *[""] * len(suite.contestants), *cells)
@@ -94,7 +103,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--cores", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=3, help="each time is the median of the rounds")
+    parser.add_argument(
+        "--rounds", type=int, default=3, help="each time is the median of the rounds"
+    )
     parser.add_argument("--only", default="", help="only the cases whose name holds this text")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -103,7 +114,10 @@ def main():
     if options.worker:
         print(json.dumps(measure(options.worker, chosen)))
         return
-    rounds = [{name: in_own_process(name, options) for name in suite.contestants} for _ in range(options.rounds)]
+    rounds = [
+        {name: in_own_process(name, options) for name in suite.contestants}
+        for _ in range(options.rounds)
+    ]
     times = {
         name: {case: statistics.median(r[name][case] for r in rounds) for case in rounds[0][name]}
         for name in suite.contestants

@@ -22,7 +22,8 @@ def main():
     weights = load_file(hf_hub_download(MODEL, "model.safetensors"))
     eps = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_bytes())["layer_norm_eps"]
     words, positions, segments = (
-        weights[f"embeddings.{kind}_embeddings.weight"] for kind in ("word", "position", "token_type")
+        weights[f"embeddings.{kind}_embeddings.weight"]
+        for kind in ("word", "position", "token_type")
     )
     gamma, beta = weights["embeddings.LayerNorm.weight"], weights["embeddings.LayerNorm.bias"]
     # Every word of the vocabulary, each at some position.

@@ -135,6 +135,9 @@ class Builder:
     def sum(self, value: Value, axes: Axes) -> Value:
         return self._sum(self._summed_factors(value), axes) if axes else value
 
+    def sum_of_squares(self, value: Value, axes: Axes) -> Value:
+        return self._sum_varying([Factor(value)] * 2, axes)
+
     def _sum(self, factors: list[Factor], axes: Axes) -> Value:
         inside = [factor for factor in factors if among(axes, factor.value.axes)]
         outside = [factor for factor in factors if not among(axes, factor.value.axes)]
@@ -148,7 +151,9 @@ class Builder:
         zero = self.literal(0.0)
         if count != 0 and all(Size(1, (name,)) in self._nonempty for name in symbols_of(count)):
             return total
-        return self.apply("where", self.apply("less", zero, self.size(count), is_bool=True), total, zero)
+        return self.apply(
+            "where", self.apply("less", zero, self.size(count), is_bool=True), total, zero
+        )
 
     def _sum_varying(self, factors: list[Factor], axes: Axes) -> Value:
         space = _axes_of(factors)
@@ -162,7 +167,7 @@ class Builder:
             return self.make("sum", self._chain([Factor(partial), *small]), detail=rest)
         if large and small and _axes_of(small) != space:
             operands = [self._grouped_product(large), self._grouped_product(small)]
-        elif not small and len(large) > 1 and not large[-1].divides:
+        elif not small and len(large) > 1 and not large[-1].divides and space[-1] in axes:
             operands = [self._grouped_product(large[:-1]), large[-1].value]
             operands.sort(key=self._age.__getitem__)
         else:

@@ -87,7 +87,12 @@ def merge_axes(
     run_of: dict[Unknown, list[Unknown]] = {}
     for axis in _memory_order(arrays):
         outer, *others = before[axis]
-        if outer and not others and after[outer] == {axis} and reduced_by[outer] == reduced_by[axis]:
+        if (
+            outer
+            and not others
+            and after[outer] == {axis}
+            and reduced_by[outer] == reduced_by[axis]
+        ):
             run_of[axis] = run_of[outer]
         else:
             runs.append(run_of.setdefault(axis, []))

@@ -33,7 +33,7 @@ def _without_annotations(node: ast.FunctionDef, lines: list[str]) -> list[str]:
         if isinstance(argument, ast.arg):
             argument.annotation = None
     node.returns = None
-    first = min(part.lineno for part in (node, *node.decorator_list))
+    first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
     body = next(i for i in range(node.lineno, node.body[0].lineno) if lines[i - 1].endswith(":"))
     signature = wrapped(f"def {node.name}", ast.unparse(node.args).split(", "), ":", depth=0)
     return [*lines[first - 1 : node.lineno - 1], *signature, *lines[body : node.end_lineno]]

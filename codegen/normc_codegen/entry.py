@@ -45,7 +45,9 @@ class Context:
     def storage(self, storage: Storage) -> str:
         if storage not in self.storages:
             is_constant = storage.role is Role.CONSTANT
-            self.storages[storage] = self.scope.claim(storage.name.upper() if is_constant else storage.name)
+            self.storages[storage] = self.scope.claim(
+                storage.name.upper() if is_constant else storage.name
+            )
             if is_constant:
                 self.constants.append(f"{self.storages[storage]} = {_spell_constant(storage)}")
         return self.storages[storage]
@@ -79,9 +81,17 @@ def _spell_constant(storage: Storage) -> str:
         text = base64.b64encode(data.view(bits).astype(f"<{bits}").tobytes()).decode()
         width = LINE_LENGTH - 8
         lines = "".join(f'    "{text[i : i + width]}"\n' for i in range(0, len(text), width))
-        array = f'np.frombuffer(base64.b64decode(\n{lines}), "<{bits}").astype("{bits}").view({dtype})'
+        array = (
+            f'np.frombuffer(base64.b64decode(\n{lines}), "<{bits}").astype("{bits}").view({dtype})'
+        )
     else:
-        words = {"true": "True", "false": "False", "inf": "np.inf", "-inf": "-np.inf", "nan": "np.nan"}
+        words = {
+            "true": "True",
+            "false": "False",
+            "inf": "np.inf",
+            "-inf": "-np.inf",
+            "nan": "np.nan",
+        }
         text = ", ".join(words.get(element, element) for element in spell_elements(data))
         if len(text) > LINE_LENGTH // 2:
             rows = textwrap.wrap(text, LINE_LENGTH - 4, break_on_hyphens=False)
@@ -102,7 +112,9 @@ class Parameters:
             if value.op == op
         }
         self.outputs = {write.view: scope.claim(write.view.storage.name) for write in step.stores}
-        self.arrays = {v.detail: name for v, name in self.inputs.items() if v.op == "load"} | self.outputs
+        self.arrays = {
+            v.detail: name for v, name in self.inputs.items() if v.op == "load"
+        } | self.outputs
         self.names = [*self.inputs.values(), *self.outputs.values()]
 
     def array_over(self, space: Axes) -> str:
@@ -114,7 +126,9 @@ class Parameters:
             for view, name in self.arrays.items()
         ]
         cut = " and ".join(context.shape_note((axis,))[1:-1] for axis in self.step.cut)
-        text = f"{f'One block, cut along {cut}, of' if cut else 'The whole of'} {', '.join(shapes)}."
+        text = (
+            f"{f'One block, cut along {cut}, of' if cut else 'The whole of'} {', '.join(shapes)}."
+        )
         lines = textwrap.wrap(f'"""{text}"""', LINE_LENGTH - 4, break_long_words=False)
         return [line.replace("~", " ") for line in lines]
 
@@ -150,7 +164,11 @@ class EntryWriter:
         inputs = [f"{context.storage(s)}: {context.type_text(s)}" for s in schedule.inputs]
         outputs = [context.type_text(storage) for storage in schedule.outputs]
         result = tuple_of(outputs) if outputs[1:] else outputs[0]
-        out = "a tuple with an array or None for each result" if outputs[1:] else "an array for the result"
+        out = (
+            "a tuple with an array or None for each result"
+            if outputs[1:]
+            else "an array for the result"
+        )
         return [
             *wrapped(f'"""{context.function}', inputs, f" -> {result}"),
             "",
@@ -169,9 +187,13 @@ class EntryWriter:
         for name, storage in zip(names, self.schedule.inputs, strict=True):
             lines += wrapped(f"{name} = argument", [name, *self.expectation(name, storage)])
         for index in eps_inputs(graph):
-            lines.append(f"check_eps({names[index]}, {string(f'{context.function}: {names[index]}')})")
+            lines.append(
+                f"check_eps({names[index]}, {string(f'{context.function}: {names[index]}')})"
+            )
         for dims, shape in nonempty_axes(graph):
-            message = empty_axis_message(context.function, context.shape_text(shape), [context.dim(d) for d in dims])
+            message = empty_axis_message(
+                context.function, context.shape_text(shape), [context.dim(d) for d in dims]
+            )
             refusal = wrapped("raise ValueError", [string(message)], depth=2)
             condition = " or ".join(f"{context.dim(dim)} == 0" for dim in dims)
             lines += refusal if 0 in dims else [f"if {condition}:", *indent(refusal)]
@@ -189,20 +211,30 @@ class EntryWriter:
             given.append(f"out = split_out(out, {len(outs)}, {string(f'{context.function}: out')})")
         for out, output in zip(outs, schedule.outputs, strict=True):
             name, type = context.storage(output), output.type
-            fresh.append(f"{name} = np.empty({context.shape(type.shape)}, {dtype_name(type.dtype)})")
+            fresh.append(
+                f"{name} = np.empty({context.shape(type.shape)}, {dtype_name(type.dtype)})"
+            )
             inputs: dict[str, list[str]] = {"may_be": [], "apart_from": []}
             for input in schedule.inputs:
-                safe = input.type == type and all(p.may_overwrite(output, input) for p in schedule.plans)
+                safe = input.type == type and all(
+                    p.may_overwrite(output, input) for p in schedule.plans
+                )
                 inputs["may_be" if safe else "apart_from"].append(context.storage(input))
             overlaps = [f"{key}=[{', '.join(names)}]" for key, names in inputs.items() if names]
-            given += wrapped(f"{name} = output_array", [out, *self.expectation(out, output), *overlaps], depth=2)
+            given += wrapped(
+                f"{name} = output_array", [out, *self.expectation(out, output), *overlaps], depth=2
+            )
         return ["if out is None:", *indent(fresh), "else:", *indent(given)]
 
     def deliver(self, results: list[str], outs: list[str]) -> list[str]:
         delivered = [f"deliver({result}, {out})" for result, out in zip(results, outs, strict=True)]
         if not results[1:]:
             return [f"return {results[0]} if out is None else {delivered[0]}"]
-        return ["if out is None:", f"    return {', '.join(results)}", *wrapped("return ", delivered)]
+        return [
+            "if out is None:",
+            f"    return {', '.join(results)}",
+            *wrapped("return ", delivered),
+        ]
 
     def view_lines(self, views: Iterable[View]) -> list[str]:
         """Give each array the axes of the schedule, in its order."""
@@ -230,7 +262,9 @@ class EntryWriter:
         first, *others = self.schedule.plans
         if not others:
             return self.run_plan(first, depth=1)
-        condition = " and ".join(f"{self.context.dim(row)} <= {first.row_limit}" for row in first.rows)
+        condition = " and ".join(
+            f"{self.context.dim(row)} <= {first.row_limit}" for row in first.rows
+        )
         return [
             f"if {condition}:  # the statistics fit in a block",
             *indent(self.run_plan(first, depth=2)),
@@ -240,6 +274,9 @@ class EntryWriter:
 
     def run_plan(self, plan: Plan, depth: int) -> list[str]:
         context, lines = self.context, []
+        context.views = {
+            v: n for v, n in context.views.items() if v.storage.role is not Role.TEMPORARY
+        }
         for step in plan.passes:
             lines += self.make_temporaries(step)
             lines += self.view_lines([*step.loads, *(write.view for write in step.writes)])
@@ -270,7 +307,9 @@ class EntryWriter:
 
         def make(storage: Storage, function: str, *arguments: str) -> None:
             shape = context.shape(storage.type.shape)
-            lines.append(f"{context.storage(storage)} = np.{function}({', '.join([shape, *arguments])})")
+            lines.append(
+                f"{context.storage(storage)} = np.{function}({', '.join([shape, *arguments])})"
+            )
 
         if step.settling:
             make(step.settling.pivot, "zeros")

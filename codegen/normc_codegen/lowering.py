@@ -52,7 +52,9 @@ def _needs_float64(graph: Graph, values: list[Value]) -> bool:
     def computes_in_float64(node: Node) -> bool:
         if node.op.family is Family.VIEW or node.op is ops.retype:
             return False
-        return any(x.dtype == f64 and x.shape.size != 1 for x in (node, *node.inputs) if node.inputs)
+        return any(
+            x.dtype == f64 and x.shape.size != 1 for x in (node, *node.inputs) if node.inputs
+        )
 
     float32 = np.finfo(np.float32)
     literals = (abs(value.detail) for value in values if value.op == "literal")
@@ -70,7 +72,9 @@ class _Lowering:
         self.order = walk(self.results)
         self.source: dict[Placed, Placed] = {}
         for placed in self.order:
-            self.source[placed] = self.source[placed.inputs[0]] if _is_transparent(placed) else placed
+            self.source[placed] = (
+                self.source[placed.inputs[0]] if _is_transparent(placed) else placed
+            )
         self.spilled = {
             behind: with_layout(behind)
             for placed in self.order
@@ -181,7 +185,9 @@ class _Lowering:
         if placed.reloaded or not inputs:
             return build.load(View(self.stored(self.behind_reshapes(placed)), self.layout(placed)))
         if placed in self.centerings:
-            return self.moment("variance" if node.op is variance else "center", *self.centerings[placed])
+            return self.moment(
+                "variance" if node.op is variance else "center", *self.centerings[placed]
+            )
         if node.op is ops.mean and self.averaged(placed) in self.centered:
             return self.moment("mean", *self.averaged(placed))
         if _is_reduction(placed):
@@ -206,7 +212,9 @@ class _Lowering:
         count = product(node.inputs[0].shape[axis] for axis in node.params["axes"])
         repeats = quotient(count, volume(axes))  # along the axes that x is only broadcast over
         assert repeats is not None
-        return build.zero_if_empty(build.product([Factor(total), Factor(build.size(repeats))]), repeats)
+        return build.zero_if_empty(
+            build.product([Factor(total), Factor(build.size(repeats))]), repeats
+        )
 
     def elementwise(self, node: Node, inputs: list[Value]) -> Value:
         op, build, x = node.op, self.build, inputs[0]
@@ -219,14 +227,21 @@ class _Lowering:
         if op is ops.negative:
             return build.negative(x)
         if op is ops.clip:
-            for name, bound, idle in ("maximum", inputs[1], -math.inf), ("minimum", inputs[2], math.inf):
+            for name, bound, idle in (
+                ("maximum", inputs[1], -math.inf),
+                ("minimum", inputs[2], math.inf),
+            ):
                 if bound is not build.literal(idle):
                     x = build.apply(name, x, bound)
             return x
         if op is not ops.cast:
             return build.apply(op.name, *inputs, is_bool=not node.dtype.is_float)
         if x.is_bool:
-            return build.apply("where", x, build.literal(1.0), build.literal(0.0)) if x.op == "literal" else build.make("number", x)
+            return (
+                build.apply("where", x, build.literal(1.0), build.literal(0.0))
+                if x.op == "literal"
+                else build.make("number", x)
+            )
         if not node.dtype.is_float:
             return build.apply("not_equal", x, build.literal(0.0), is_bool=True)
         if x.op == "literal":

@@ -34,7 +34,9 @@ def _template() -> jinja2.Template:
 
 class Module:
     def __init__(self, schedule: Schedule, runtime: ModuleType, locals_used: Sequence[str]) -> None:
-        self.helpers = {"BF16": _BF16} | definitions(arguments) | definitions(common) | definitions(runtime)
+        self.helpers = (
+            {"BF16": _BF16} | definitions(arguments) | definitions(common) | definitions(runtime)
+        )
         reserved = [*self.helpers, *_STANDARD_MODULES, *_PACKAGES, *locals_used, "extent"]
         self.context = Context(schedule, reserved)
 

@@ -18,21 +18,33 @@ from normc_ir.node import OPS
 _SHORT_ROW = 256  # up to here one matrix product beats a dot product per row
 _TINY_ROW = 32  # below this, any sum along rows is slower than one down the columns
 _LONGEST_INLINE = 48
-_DEFAULT_NAMES = {"sum": "total", "max": "highest", "min": "lowest", "multiply": "scale", "divide": "scale"}
+_DEFAULT_NAMES = {
+    "sum": "total",
+    "max": "highest",
+    "min": "lowest",
+    "multiply": "scale",
+    "divide": "scale",
+}
 
 
 def expand(operand: Expression, axes: Axes, space: Axes) -> Expression:
     """Index an operand so that it broadcasts against `space`."""
-    index = [":" if axis in axes else "None" for axis in space[space.index(axes[0]) :]] if axes else []
+    index = (
+        [":" if axis in axes else "None" for axis in space[space.index(axes[0]) :]] if axes else []
+    )
     if "None" not in index:
         return operand
+    if index == [":", "None"]:
+        return call("column", operand)
     return Expression(f"{operand.atom}[{', '.join(['...', *index[index.index('None') :]])}]")
 
 
-def _along_rows(x: Expression, weights: Expression | None, axes: Axes, shared: bool) -> Expression:
+def _along_rows(
+    x: Expression, weights: Expression | None, axes: Axes, cut: Axes, shared: bool
+) -> Expression:
     """`shared` says that all rows have the same weights."""
     length = volume(axes)
-    if len(axes) > 1 or not is_at_most(length, RUN):
+    if len(axes) > 1 or axes[0] in cut or not is_at_most(length, RUN):
         count = [f"axes={len(axes)}"] if len(axes) > 1 else []
         return call("row_sum", x, *([weights] if weights else []), *count)
     weights = weights or Expression(f"ONES[:{length}]")
@@ -41,11 +53,16 @@ def _along_rows(x: Expression, weights: Expression | None, axes: Axes, shared: b
     return call("np.vecdot", x, weights)
 
 
-def spell_sum(operands: Sequence[tuple[Expression, Axes]], axes: Axes) -> Expression:
+def _trailing(space: Axes, axes: Axes) -> Axes:
+    """The run of `axes` that `space` ends in."""
+    kept = without(space, axes)
+    return space[space.index(kept[-1]) + 1 :] if kept else space
+
+
+def spell_sum(operands: Sequence[tuple[Expression, Axes]], axes: Axes, cut: Axes) -> Expression:
     """The sum over `axes` of one operand, or of its product with a second that is no larger."""
     (x, space), (weights, weight_axes) = operands[0], operands[1] if operands[1:] else (None, ())
-    kept = without(space, axes)
-    trailing = space[space.index(kept[-1]) + 1 :] if kept else space
+    trailing = _trailing(space, axes)
     if trailing != axes and is_at_most(volume(trailing), _TINY_ROW):
         trailing = ()
     if weights and not (trailing and weight_axes[-len(trailing) :] == trailing):
@@ -59,15 +76,33 @@ def spell_sum(operands: Sequence[tuple[Expression, Axes]], axes: Axes) -> Expres
         weights = None
     if trailing:
         weights = weights and expand(weights, weight_axes, space)
-        x = _along_rows(x, weights, trailing, shared=len(weight_axes) <= 1)
+        x = _along_rows(x, weights, trailing, cut, shared=len(weight_axes) <= 1)
         space = without(space, trailing)
     for axis in among(space, axes):
         if axis is space[-1]:
-            x = _along_rows(x, None, (axis,), shared=True)
+            x = _along_rows(x, None, (axis,), cut, shared=True)
         else:
             x = call("column_sum", x, str(space.index(axis) - len(space)))
         space = without(space, [axis])
     return x
+
+
+def _broadcasting(op: str, x: str, other: str, out: str, axes: Axes, space: Axes) -> str:
+    """The statement `out = op(x, other)`, where `other` varies over `axes` only."""
+    for position in range(len(space) - 1):
+        trailing = space[position + 1 :]
+        if space[position] not in axes and trailing[0] in axes:
+            runs = trailing[-1:] if trailing[-1] not in axes else among(trailing, axes)
+            if (
+                is_at_most(volume(trailing), RUN)
+                and is_at_most(volume(runs), _SHORT_ROW)
+                and not is_at_most(space[position].size, 63)
+            ):
+                axis = [f"axis={position - len(space)}"] if trailing[1:] else []
+                return call("tiled", f"np.{op}", x, other, out, *axis).text
+    if x == out:
+        return f"{out} {OPS[op].symbol}= {other}"
+    return call(f"np.{op}", x, other, f"out={out}").text
 
 
 class BlockWriter:
@@ -88,6 +123,20 @@ class BlockWriter:
     def scratch(self) -> list[Buffer]:
         return [buffer for buffer in dict.fromkeys(self.buffers.values()) if buffer.view is None]
 
+    @property
+    def array_count(self) -> int:
+        """How many block-sized arrays the function touches, NumPy's own temporaries included."""
+        large = sum(view.axes in self.step.spaces for view in self.parameters.arrays)
+        makes_temporary = any(
+            value.op == "round"
+            or (
+                (value.op == "moments" or (value.op == "sum" and value.inputs[1:]))
+                and is_at_most(volume(_trailing(value.space, value.detail)), _TINY_ROW)
+            )
+            for value in self.step.values
+        )
+        return large + len(self.scratch) + makes_temporary
+
     def function(self, name: str) -> str:
         self.allocate()
         inlined = self.inlined_values()
@@ -102,7 +151,9 @@ class BlockWriter:
         if totals := [self.spelled[write.value].text for write in self.step.accumulations]:
             self.lines.append(f"return {', '.join(totals)}")
         header = wrapped(f"def {name}", self.parameters.names, ":", depth=0)
-        return "\n".join([*header, *indent([*self.parameters.docstring(self.context), *self.lines])])
+        return "\n".join(
+            [*header, *indent([*self.parameters.docstring(self.context), *self.lines])]
+        )
 
     def allocate(self) -> None:
         """One allocation per space: several would make malloc return pages between blocks."""
@@ -120,7 +171,9 @@ class BlockWriter:
             shape = f"({len(names)}, *{shape})" if names[1:] else shape
             self.lines.append(f"{', '.join(names)} = np.empty({shape}, {self.work_dtype()})")
         for value, buffer in self.buffers.items():
-            spreads = value.op == "moments" or any(x.axes not in ((), value.axes) for x in value.inputs)
+            spreads = value.op == "moments" or any(
+                x.axes not in ((), value.axes) for x in value.inputs
+            )
             if spreads and not is_at_most(buffer.space[-1].size, _SHORT_ROW):
                 self.lines.append(f"unbuffer({self.buffer_names[buffer]})")
                 break
@@ -133,7 +186,7 @@ class BlockWriter:
         """Small values that are used once, before any buffer that they read can change."""
         uses = Counter(x for value in self.step.values for x in value.inputs)
         uses.update(write.value for write in self.step.accumulations for _ in range(2))
-        inlined, recent = set(), set[Value]()
+        inlined, recent = set[Value](), set[Value]()
         for value in self.step.values:
             if value in self.buffers or value.op == "moments":
                 recent.clear()
@@ -174,7 +227,9 @@ class BlockWriter:
     def expression(self, value: Value) -> Expression:
         op = value.op
         if op == "sum":
-            return spell_sum([(self.spelled[x], x.axes) for x in value.inputs], value.detail)
+            return spell_sum(
+                [(self.spelled[x], x.axes) for x in value.inputs], value.detail, self.step.cut
+            )
         operands = [self.operand(x, value.space) for x in value.inputs]
         if op in REDUCTIONS:
             axes = [value.space.index(axis) - len(value.space) for axis in value.detail]
@@ -187,6 +242,8 @@ class BlockWriter:
             return call("round_to", operands[0], dtype_name(value.detail))
         if op == "where" and not value.is_bool and all(x.op == "literal" for x in value.inputs[1:]):
             return call(f"{call('np.where', *operands).text}.astype", self.work_dtype())
+        if value.is_bool and operands[1:] == operands[:1]:  # x != x, which linters take for a slip
+            return call(f"np.{op}", *operands)
         if symbol := "-" if op == "correct" else OPS[op].symbol:
             return operator(symbol, *operands)
         return call(f"np.{op}", *operands)
@@ -195,22 +252,28 @@ class BlockWriter:
         op, out = value.op, self.buffer_names[self.buffers[value]]
         operands = [self.operand(x, value.axes).text for x in value.inputs]
         symbol = OPS[op].symbol if op in OPS and len(operands) == 2 else None
-        if symbol in ("+", "*") and operands[1] == out:
+        inputs = list(value.inputs)
+        if symbol in ("+", "*") and (operands[1] == out or inputs[0].axes != value.axes):
             operands.reverse()
+            inputs.reverse()
         if op == "correct" and operands[0] == out:
             self.lines.append(f"if {self.spelled[value.inputs[1]].atom}.any():")
             text = f"    {out} -= {operands[1]}"
         elif op == "where":
             condition, chosen, other = operands
             if chosen == out:
-                condition, chosen, other = operator("~", self.operand(value.inputs[0], value.axes)).text, other, out
+                condition, chosen, other = (
+                    operator("~", self.operand(value.inputs[0], value.axes)).text,
+                    other,
+                    out,
+                )
             if other != out:
                 self.lines.append(f"{out}[...] = {other}")
             text = f"np.copyto({out}, {chosen}, where={condition})"
         elif op in ("number", "round"):
             text = f"{out}[...] = {operands[0] if op == 'number' else self.expression(value).text}"
-        elif symbol and operands[0] == out:
-            text = f"{out} {symbol}= {operands[1]}"
+        elif symbol and inputs[0].axes == value.axes:
+            text = _broadcasting(op, operands[0], operands[1], out, inputs[1].axes, value.axes)
         else:
             text = call(f"np.{'subtract' if op == 'correct' else op}", *operands, f"out={out}").text
         name = self.context.names.get(value)
@@ -219,14 +282,22 @@ class BlockWriter:
 
     def moments(self, value: Value) -> Expression:
         x, space, axes = self.spelled[value.inputs[0]], value.space, value.detail
-        sizes = [f"{x.atom}.shape[{space.index(a) - len(space)}]" for a in axes if not isinstance(a.size, int)]
+        sizes = [
+            f"{x.atom}.shape[{space.index(a) - len(space)}]"
+            for a in axes
+            if not isinstance(a.size, int)
+        ]
         factor = volume(axis for axis in axes if isinstance(axis.size, int))
         count = Expression(" * ".join([str(factor)] * (factor != 1) + sizes))
         if sizes:
             count = self.assign("count", count, ())
 
         def average(*operands: Expression) -> Expression:
-            return operator("/", spell_sum([(operand, space) for operand in operands], axes), count)
+            return operator(
+                "/",
+                spell_sum([(operand, space) for operand in operands], axes, self.step.cut),
+                count,
+            )
 
         def named(op: str) -> str:
             readers = (v for v in self.step.values if v.op == op and v.inputs[0] is value)
@@ -236,15 +307,19 @@ class BlockWriter:
         if value in self.buffers:
             centered = Expression(self.buffer_names[self.buffers[value]])
             spread = expand(mean, value.axes, space)
-            self.statement(call("np.subtract", x, spread, f"out={centered.text}").text, space)
+            self.statement(
+                _broadcasting("subtract", x.text, spread.text, centered.text, value.axes, space),
+                space,
+            )
         else:
-            centered = self.assign("centered", operator("-", x, expand(mean, value.axes, space)), space)
+            centered = self.assign(
+                "centered", operator("-", x, expand(mean, value.axes, space)), space
+            )
         variance = self.assign(named("variance"), average(centered, centered), value.axes)
         drift = self.assign("drift", mean, ())
         self.lines += [
-            "# A mean that dwarfs the spread leaves its own rounding error behind: centre again.",
-            f"while np.count_nonzero({drift.text} * {drift.text} > 4 * {variance.text}):",
-            f"    {drift.text} = {average(centered).text}",
+            f"while off_center({drift.text}, {variance.text}):  # rare: centre again",
+            f"    {drift.text} = np.nan_to_num({average(centered).text})",
             f"    {centered.text} -= {expand(drift, value.axes, space).text}",
             f"    {variance.text} = {average(centered, centered).text}",
         ]

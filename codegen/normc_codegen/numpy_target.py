@@ -9,8 +9,11 @@ from normc_codegen.schedule import Pass, Role, Schedule, View
 from normc_codegen.source import indent, tuple_of, wrapped
 from normc_ir.types import bool_, f32
 
-_BLOCK_BYTES = 512 * 1024  # of one array; measured best with 1 MB of L2 cache
-_CACHE_BYTES = 1536 * 1024  # of all the arrays of a block
+# Of one array. Each NumPy call costs about a microsecond, which outweighs a smaller, faster cache.
+_BLOCK_BYTES = 3 * 2**19
+_CACHE_BYTES = (
+    3 * 2**20
+)  # of all the arrays of a block; a redo in float64 takes twice this as scratch
 
 
 class _Emitter:
@@ -43,11 +46,10 @@ class _Emitter:
         writer = BlockWriter(context, step)
         name = context.scope.claim("sum_block" if not step.stores else "compute_block")
         self.functions.append(writer.function(name))
-        large = [view for view in writer.parameters.arrays if view.axes in step.spaces]
-        size = self.step_size(step, len(large) + len(writer.scratch))
+        size = self.step_size(step, writer.array_count)
 
         by_rows = len(step.cut) == 1 and not step.accumulations
-        by_rows = by_rows and all(space[0] is step.cut[0] for space in step.spaces if step.cut[0] in space)
+        by_rows = by_rows and all(space[0] is step.cut[0] and space[1:] for space in step.spaces)
         while len(self.index_names) < len(step.cut) and not by_rows:
             self.index_names.append(context.scope.claim("ijkmnpq"[len(self.index_names) % 7]))
         index = dict(zip(step.cut, ["rows"] if by_rows else self.index_names, strict=False))
@@ -55,7 +57,8 @@ class _Emitter:
             loop = f"for rows in row_blocks({context.dim(step.cut[0].size)}, {size}):"
         else:
             names = list(index.values())
-            loop = f"for {', '.join(names) if names[1:] else tuple_of(names)} in blocks({extent}, {size}):"
+            variables = ", ".join(names) if names[1:] else tuple_of(names)
+            loop = f"for {variables} in blocks({extent}, {size}):"
 
         def block(view: View, written: bool = False) -> str:
             parts = [index.get(axis, ":") for axis in view.axes]
@@ -67,7 +70,9 @@ class _Emitter:
 
         work = self.schedule.work
         inputs = [
-            block(value.detail) if value.op == "load" else f"np.{work.numpy_name}({context.dim(value.detail)})"
+            block(value.detail)
+            if value.op == "load"
+            else f"np.{work.numpy_name}({context.dim(value.detail)})"
             for value in writer.parameters.inputs
         ]
         arguments = [name, tuple_of(inputs), tuple_of(block(w.view, True) for w in step.stores)]
@@ -75,7 +80,9 @@ class _Emitter:
             runner, arguments = "run_as", [dtype_name(work), *arguments]
         else:
             runner = "run_block"
-            if any(view.storage.type.dtype not in (work, bool_) for view in writer.parameters.arrays):
+            if any(
+                view.storage.type.dtype not in (work, bool_) for view in writer.parameters.arrays
+            ):
                 arguments.append("staged=True")
             elif any(write.view.storage.role is Role.OUTPUT for write in step.stores):
                 arguments.append("staged=out is not None")

@@ -176,7 +176,9 @@ def _place_elementwise(node: Node, inputs: list[Placed]) -> Placed:
 
 def _place(node: Node, inputs: list[Placed]) -> Placed:
     if node.shape.size == 0:
-        return Placed(constant(0, node.dtype).spread(node.shape), (_place(constant(0, node.dtype), []),), None)
+        return Placed(
+            constant(0, node.dtype).spread(node.shape), (_place(constant(0, node.dtype), []),), None
+        )
     if node.op.family is Family.LEAF:
         placed = Placed(node, (), _fresh_layout(node.shape))
     elif node.op.family is Family.VIEW:
@@ -185,7 +187,9 @@ def _place(node: Node, inputs: list[Placed]) -> Placed:
         placed = _place_elementwise(node, inputs)
     else:
         layout = inputs[0].layout
-        kept = layout and tuple(() if n == 1 else d for n, d in zip(node.shape, layout, strict=True))
+        kept = layout and tuple(
+            () if n == 1 else d for n, d in zip(node.shape, layout, strict=True)
+        )
         placed = Placed(node, tuple(inputs), kept)
     return attrs.evolve(placed, layout=None) if node.shape.size == 1 else placed
 

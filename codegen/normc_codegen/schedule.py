@@ -216,15 +216,20 @@ class Schedule:
 
 def _pass_lines(step: Pass) -> Iterator[str]:
     repeat = f", until {step.settling.pivot.name} settles" if step.settling else ""
-    yield (f"pass in blocks of {list(step.cut)}" if step.cut else "pass in one block") + f"{repeat}:"
+    yield (
+        f"pass in blocks of {list(step.cut)}" if step.cut else "pass in one block"
+    ) + f"{repeat}:"
     names = {value: str(value.detail) for value in step.values if value.op in LEAVES}
     computed = [value for value in step.values if value.op not in LEAVES]
     for index, value in enumerate(sorted(computed, key=step.stages.__getitem__)):
         names[value] = f"%{index}"
         arguments = [names[operand] for operand in value.inputs]
         if value.detail is not None:
-            arguments.append(f"over {list(value.detail)}" if value.op in REDUCTIONS else str(value.detail))
+            arguments.append(
+                f"over {list(value.detail)}" if value.op in REDUCTIONS else str(value.detail)
+            )
         call = f"{value.op}({', '.join(arguments)})"
         yield f"  stage {step.stages[value]}: %{index}{list(value.axes)} = {call}"
     for write in step.writes:
-        yield f"  {'accumulate' if write.accumulates else 'store'} {write.view} <- {names[write.value]}"
+        verb = "accumulate" if write.accumulates else "store"
+        yield f"  {verb} {write.view} <- {names[write.value]}"

@@ -75,7 +75,7 @@ class _Planner:
         self.cut = cut
         self.new: dict[Value, Value] = {}
         self.settled: dict[Value, dict[str, Value]] = {}
-        # A job is one write, or the two that a settling pass makes, and each has a provisional pass.
+        # A job is a pass of its own for one write, or for the two of a settling pass.
         self.jobs: list[Pass] = []
         for write in lowered.writes:
             for value in walk([write.value], stop=self.new.__contains__):
@@ -113,7 +113,7 @@ class _Planner:
         offset = build.apply("subtract", x, pivot)
         self.add(
             Write(views[1], build.make("sum", offset, detail=axes), accumulates=True),
-            Write(views[2], build.make("sum", offset, offset, detail=axes), accumulates=True),
+            Write(views[2], build.sum_of_squares(offset, axes), accumulates=True),
             settling=Settling(views[0].storage, views[1].storage, views[2].storage, axes),
         )
         return {
@@ -197,4 +197,6 @@ def schedule(graph: Graph) -> Schedule:
         plans.append(Plan(_Planner(lowered, by_rows).passes(), unsure, ROW_LIMIT))
     if unsure:
         plans.append(Plan(_Planner(lowered, _choose_cut(spaces, ())).passes()))
-    return Schedule(graph, lowered.work, lowered.inputs, lowered.outputs, tuple(plans), lowered.names)
+    return Schedule(
+        graph, lowered.work, lowered.inputs, lowered.outputs, tuple(plans), lowered.names
+    )

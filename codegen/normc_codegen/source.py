@@ -48,7 +48,19 @@ class Expression(NamedTuple):
         return self.at_least(9)
 
 
-_PRECEDENCE = {"<": 1, "<=": 1, "==": 1, "!=": 1, "|": 2, "&": 3, "+": 4, "-": 4, "*": 5, "/": 5, "@": 5}
+_PRECEDENCE = {
+    "<": 1,
+    "<=": 1,
+    "==": 1,
+    "!=": 1,
+    "|": 2,
+    "&": 3,
+    "+": 4,
+    "-": 4,
+    "*": 5,
+    "/": 5,
+    "@": 5,
+}
 _UNARY = 6
 
 
@@ -57,8 +69,12 @@ def operator(symbol: str, *operands: Expression) -> Expression:
     if len(operands) == 1:
         return Expression(symbol + operands[0].at_least(_UNARY + 1), _UNARY)
     level, (left, right) = _PRECEDENCE[symbol], operands
+    if level == 1 and left.text[0] in "-0123456789" and " " not in left.text:
+        symbol, left, right = symbol.replace("<", ">"), right, left  # x > 0 reads better than 0 < x
     chains = level == 1  # a < b == c would mean something else
-    return Expression(f"{left.at_least(level + chains)} {symbol} {right.at_least(level + 1)}", level)
+    return Expression(
+        f"{left.at_least(level + chains)} {symbol} {right.at_least(level + 1)}", level
+    )
 
 
 def call(function: str, *arguments: Expression | str) -> Expression:
@@ -73,7 +89,11 @@ def number(value: float) -> Expression:
     if not math.isfinite(value):
         text = repr(value).replace("inf", "np.inf").replace("nan", "np.nan")
     else:
-        text = repr(value).removesuffix(".0") if 0 < abs(value) < 2**24 or repr(value) == "0.0" else repr(value)
+        text = (
+            repr(value).removesuffix(".0")
+            if 0 < abs(value) < 2**24 or repr(value) == "0.0"
+            else repr(value)
+        )
     return Expression(text, _UNARY if text.startswith("-") else 9)
 
 

@@ -3,6 +3,8 @@
 A consumer that has its own rule for one applies it, and any other opens the body.
 """
 
+import numpy as np
+
 from normc_ir import ops, shape_rules
 from normc_ir.errors import ArgumentError, DTypeError
 from normc_ir.node import Family, Node, Op, register
@@ -26,9 +28,8 @@ def _center_body(x: Node, axes: Axes) -> Node:
 def _center_twice(x: Array, axes: Axes) -> Array:
     """The second round removes what rounding the first mean left behind."""
     assert ops.mean.evaluate
-    for _ in range(2):
-        x = x - ops.mean.evaluate(x, axes)
-    return x
+    x = x - ops.mean.evaluate(x, axes)
+    return np.asarray(x - np.nan_to_num(ops.mean.evaluate(x, axes)))
 
 
 center = register(

@@ -115,6 +115,8 @@ def interpret(graph: Graph, /, *arguments: Any, intermediates: bool = False) -> 
     with np.errstate(all="ignore"):
         outputs = tuple(
             value.astype(node.dtype.dtype, order="C")
-            for node, value in zip(graph.outputs, evaluate(graph, arguments, graph.outputs), strict=True)
+            for node, value in zip(
+                graph.outputs, evaluate(graph, arguments, graph.outputs), strict=True
+            )
         )
     return outputs[0] if len(outputs) == 1 else outputs

@@ -114,13 +114,13 @@ sigmoid = _elementwise(
     evaluate=lambda x: 1 / (1 + np.exp(-x)),
     body=lambda x: 1 / (1 + exp(-x)),
 )
-power = _elementwise(
+power: Op = _elementwise(
     "power",
     lambda t, y, a, b: t * _unless(equal(b, b.full(0)), b * power(a, b - 1)),
     lambda t, y, a, b: t * (y * log(where(equal(a, a.full(0)), a.full(1), a))),
 )
 abs_ = _elementwise("abs", lambda t, y, x: t * sign(x), exact=True)
-sign = _elementwise("sign", None, exact=True)
+sign: Op = _elementwise("sign", None, exact=True)
 maximum = _elementwise(
     "maximum",
     lambda t, y, a, b: _if_greater(t, a, b),
@@ -149,10 +149,10 @@ where: Op = _linear(
     exact=True,
 )
 less = _predicate("less", "ff", "<")
-less_equal = _predicate("less_equal", "ff", "<=")
-equal = _predicate("equal", "aa", "==")
+less_equal: Op = _predicate("less_equal", "ff", "<=")
+equal: Op = _predicate("equal", "aa", "==")
 not_equal = _predicate("not_equal", "aa", "!=")
-logical_and = _predicate("logical_and", "bb", "&")
+logical_and: Op = _predicate("logical_and", "bb", "&")
 logical_or = _predicate("logical_or", "bb", "|")
 logical_not = _predicate("logical_not", "b")
 cast = _change_type("cast", takes="a", evaluate=_cast)
@@ -208,10 +208,16 @@ mean = _reduction(
     transposes=(lambda t, y, x: (t / count(x, y.params["axes"], t)).spread(x.shape),),
 )
 max_ = _reduction(
-    "max", lambda x, axes: x.max(axes, keepdims=True, initial=-np.inf), _shared_among_ties, exact=True
+    "max",
+    lambda x, axes: x.max(axes, keepdims=True, initial=-np.inf),
+    _shared_among_ties,
+    exact=True,
 )
 min_ = _reduction(
-    "min", lambda x, axes: x.min(axes, keepdims=True, initial=np.inf), _shared_among_ties, exact=True
+    "min",
+    lambda x, axes: x.min(axes, keepdims=True, initial=np.inf),
+    _shared_among_ties,
+    exact=True,
 )
 
 
@@ -238,7 +244,9 @@ def stretched_axes(before: Shape, after: Shape) -> tuple[int, ...]:
     return tuple(axis for axis, dim in enumerate(before) if dim != after[axis])
 
 
-reshape = _view("reshape", "shape", lambda x, shape: x.reshape(shape), lambda t, y, x: t.reshaped(x.shape))
+reshape = _view(
+    "reshape", "shape", lambda x, shape: x.reshape(shape), lambda t, y, x: t.reshaped(x.shape)
+)
 transpose: Op = _view(
     "transpose",
     "axes",

@@ -168,7 +168,9 @@ class _GraphReader(_Reader):
         with self.blaming(start):
             node = self.values[name] = build(name, type)
         if node.type != type:
-            raise self.error(f"{name!r} is declared as {type}, but {node.op} gives {node.type}", start)
+            raise self.error(
+                f"{name!r} is declared as {type}, but {node.op} gives {node.type}", start
+            )
         return node
 
     def use(self) -> Node:
@@ -188,7 +190,9 @@ class _GraphReader(_Reader):
         inputs: list[Node] = []
         params: dict[str, Any] = {p: getattr(type, p) for p in op.params if p in IMPLIED_PARAMS}
         readers: dict[str, Callable[[], Any]] = {
-            "axes": lambda: tuple(self.items("[]", lambda: int(self.matching(_INTEGER, "an axis")))),
+            "axes": lambda: tuple(
+                self.items("[]", lambda: int(self.matching(_INTEGER, "an axis")))
+            ),
             "of": self.dim,
             "statistic": self.name,
             "value": lambda: self.constant(type).params["value"],

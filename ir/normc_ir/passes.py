@@ -50,16 +50,23 @@ def _fold(node: Node) -> Node:
     if node.op.family is Family.ELEMENTWISE and None not in numbers:
         if is_widening(node):
             return constant(numbers[0], node.dtype).spread(node.shape)
-        operands = [np.asarray(n, f64 if x.dtype.is_float else bool) for n, x in zip(numbers, node.inputs, strict=True)]
+        operands = [
+            np.asarray(n, f64 if x.dtype.is_float else bool)
+            for n, x in zip(numbers, node.inputs, strict=True)
+        ]
     elif all(operand.op is ops.constant for operand in node.inputs):
-        operands = [x.params["value"].astype(f64 if x.dtype.is_float else bool) for x in node.inputs]
+        operands = [
+            x.params["value"].astype(f64 if x.dtype.is_float else bool) for x in node.inputs
+        ]
     else:
         return node
     with np.errstate(all="ignore"):
         value = node.op.evaluate(*operands, **node.params)
     folded = constant(value, node.dtype)
     # An array constant is stored in its own type, and only casts may round.
-    exact = np.array_equal(folded.params["value"].astype(f64), np.asarray(value, f64), equal_nan=True)
+    exact = np.array_equal(
+        folded.params["value"].astype(f64), np.asarray(value, f64), equal_nan=True
+    )
     return folded.spread(node.shape) if exact else node
 
 
@@ -84,7 +91,9 @@ def _simplify(node: Node) -> Node:
     if op is ops.negative and first.op is ops.negative:
         return first.inputs[0]
     if op in (ops.add, ops.subtract) and last.op is ops.negative:
-        return inherit_hints((ops.subtract if op is ops.add else ops.add)(first, last.inputs[0]), node)
+        return inherit_hints(
+            (ops.subtract if op is ops.add else ops.add)(first, last.inputs[0]), node
+        )
     if op is ops.add and first.op is ops.negative:
         return inherit_hints(last - first.inputs[0], node)
     if op in (ops.multiply, ops.divide, ops.power) and literal(last) == 1:

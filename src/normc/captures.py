@@ -40,11 +40,11 @@ def _bits(array: Any) -> tuple[Any, ...]:
 class Captures:
     """A snapshot of all that `roots` can reach by the names that their code mentions."""
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[Any], names: Iterable[str] = ()) -> None:
         self._bindings: list[tuple[Callable[[], Any], Any]] = []
         self._containers: list[tuple[Any, list[Any]]] = []
         self._arrays: list[tuple[Any, tuple[Any, ...]]] = []
-        self._names = {"__call__"}
+        self.names = {"__call__", *names}
         self._pending = list(roots)
         self._objects: list[tuple[Any, set[str]]] = []  # each with the names already tried on it
         seen: dict[int, Any] = {}
@@ -55,9 +55,9 @@ class Captures:
                     seen[id(value)] = value
                     self._visit(value)
             for owner, tried in self._objects:
-                for name in self._names - tried:
+                for name in self.names - tried:
                     self._visit_attribute(owner, name)
-                tried |= self._names
+                tried |= self.names
 
     def __bool__(self) -> bool:
         return bool(self._bindings or self._containers or self._arrays)
@@ -101,7 +101,7 @@ class Captures:
             self._pending.append(getattr(function, "__wrapped__", None))
             return
         names = _names_in(function.__code__)
-        self._names.update(names)
+        self.names.update(names)
         for name in dict.fromkeys(names):
             if name in function.__globals__:
                 self._watch(function.__globals__.get, name, _MISSING)
@@ -115,7 +115,9 @@ class Captures:
             self._pending.append(found.fget)
         elif isinstance(found, FunctionType | staticmethod | classmethod):
             self._pending.append(getattr(found, "__func__", found))
-        elif found is not _MISSING and (inspect.ismemberdescriptor(found) or not hasattr(found, "__get__")):
+        elif found is not _MISSING and (
+            inspect.ismemberdescriptor(found) or not hasattr(found, "__get__")
+        ):
             self._watch(getattr, owner, name, _MISSING)
 
 

@@ -16,7 +16,7 @@ from normc_ir.interpreter import Observer, bind_arguments, evaluate
 from normc_ir.node import Node
 from normc_ir.types import Array, DType, f16, f32, f64
 
-_TRIALS = 6
+_TRIALS = 10
 _UNITS = 8  # of rounding error that each op of a kernel may make
 
 
@@ -64,7 +64,9 @@ class Report:
     def __repr__(self) -> str:
         verdict = "agrees with" if self.ok else "DISAGREES with"
         lines = [f"output {index}: {output}" for index, output in enumerate(self.outputs)]
-        head = f"{self.name} {verdict} the interpreter on {self.cases} case{'s' * (self.cases != 1)}"
+        head = (
+            f"{self.name} {verdict} the interpreter on {self.cases} case{'s' * (self.cases != 1)}"
+        )
         return "\n  ".join([head, *lines, *self.faults])
 
 
@@ -77,12 +79,15 @@ def _last_place(values: Array, dtype: DType) -> Array:
 
 def tolerance(reference: Array, dtype: DType) -> Array:
     """The error that the accuracy contract allows in a norm of an input."""
-    allowed = (1e-12 if dtype == f64 else 1e-5) * (1 + np.abs(reference))
+    allowed: Array = (1e-12 if dtype == f64 else 1e-5) * (1 + np.abs(reference))
     return allowed + _last_place(reference, dtype) if 0 < dtype.precision < 24 else allowed
 
 
-def _rounding_noise(work: DType, rng: np.random.Generator) -> Observer:
-    """Disturbs each value by as much as a kernel that works in `work` may round it."""
+def _rounding_noise(work: DType, rng: np.random.Generator, coherent: bool) -> Observer:
+    """Disturbs each value by as much as a kernel that works in `work` may round it.
+
+    Equal numbers round alike, so `coherent` moves all the elements of a value the same way.
+    """
 
     def disturb(node: Node, operands: list[Array], value: Array) -> Array:
         if node.op.exact or not node.dtype.is_float:
@@ -99,7 +104,9 @@ def _rounding_noise(work: DType, rng: np.random.Generator) -> Observer:
         if node.op is ops.cast:
             is_rounded_twice = node.inputs[0].inputs and node.inputs[0].dtype.is_float
             scale = _last_place(value, node.dtype) * bool(is_rounded_twice)
-        noise = rng.choice([-1.0, 1.0], value.shape) * rng.uniform(0.5, 1, value.shape)
+        noise = rng.choice([-1.0, 1.0], () if coherent else value.shape) * rng.uniform(
+            0.5, 1, value.shape
+        )
         return np.where(np.isfinite(value + scale), value + noise * scale, value)
 
     return disturb
@@ -113,15 +120,18 @@ def _distance(got: Array, expected: Array) -> Array:
     """NaN matches NaN or an infinity: which of them a formula gives depends on its grouping."""
     got, expected = np.asarray(got, np.float64), np.asarray(expected, np.float64)
     neither_finite = ~np.isfinite(got) & ~np.isfinite(expected) & (got != -expected)
-    return np.where(neither_finite, 0, np.nan_to_num(np.abs(got - expected), nan=np.inf, posinf=np.inf))
+    return np.where(
+        neither_finite, 0, np.nan_to_num(np.abs(got - expected), nan=np.inf, posinf=np.inf)
+    )
 
 
 def _conditioning(graph: Graph, arrays: list[Array], exact: list[Array], seed: int) -> list[Array]:
     """How far rounding inside the graph can move each output."""
     work = f64 if any(node.dtype == f64 for node in graph.outputs) else f32
-    noise = _rounding_noise(work, np.random.default_rng(seed))
+    rng = np.random.default_rng(seed)
     spreads = [np.zeros(value.shape) for value in exact]
-    for _ in range(_TRIALS):
+    for trial in range(_TRIALS):
+        noise = _rounding_noise(work, rng, coherent=trial % 2 == 1)
         disturbed = evaluate(graph, arrays, graph.outputs, noise)
         for spread, value, reference in zip(spreads, disturbed, exact, strict=True):
             np.maximum(spread, 2 * _distance(value, reference), out=spread)
@@ -140,7 +150,12 @@ def _worst(got: Array, exact: Array, dtype: DType, slack: Array | float, case: s
     index = np.unravel_index(np.argmax(np.where(np.isinf(allowed), -1, error / allowed)), got.shape)
     place = tuple(map(int, index))
     return OutputError(
-        float(error[index]), float(allowed[index]), place, case, float(got[index]), float(exact[index])
+        float(error[index]),
+        float(allowed[index]),
+        place,
+        case,
+        float(got[index]),
+        float(exact[index]),
     )
 
 
@@ -167,7 +182,7 @@ def _compare(kernel: Kernel, case: Case, exact: Any, seed: int) -> list[OutputEr
     if got != declared:
         return f"the kernel returned {got}, expected {declared}"
 
-    def worst(slacks: list[Array] | list[float]) -> list[OutputError]:
+    def worst(slacks: list[Any]) -> list[OutputError]:
         rows = zip(results, exact, graph.outputs, slacks, strict=True)
         return [_worst(y, ref, node.dtype, slack, case.label) for y, ref, node, slack in rows]
 
@@ -182,7 +197,11 @@ def check(kernel: Kernel, /, *arrays: Any, seed: int = 0) -> Report:
     if not isinstance(kernel, Kernel):
         raise DTypeError(f"check: kernel must come from compile, got {type(kernel).__name__}")
     graph = kernel.graph
-    cases = [Case("given input", bind_arguments(graph, arrays)[0])] if arrays else sample_cases(graph, seed)
+    cases = (
+        [Case("given input", bind_arguments(graph, arrays)[0])]
+        if arrays
+        else sample_cases(graph, seed)
+    )
     outputs, faults, count = [OutputError()] * len(graph.outputs), [], 0
     for case in cases:
         count += 1

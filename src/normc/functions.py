@@ -175,7 +175,9 @@ def stop_gradient(x: Any) -> Tensor:
 
 
 @bind(np.clip)
-def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
+def clip(
+    a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Tensor:
     low = next(bound for bound in (a_min, min, -math.inf) if bound is not None)
     high = next(bound for bound in (a_max, max, math.inf) if bound is not None)
     return Tensor(ops.clip(*_operands("clip", a, low, high, floats=True)))
@@ -219,7 +221,9 @@ bind(np.ones_like)(_filled_like(1))
 def _reduce(op: Op, a: Any, axis: Any, dtype: Any, keepdims: bool) -> Tensor:
     node = as_node(a if dtype is None else astype(a, dtype), op.name)
     axes = reduced_axes(axis, node.shape, f"{op.name}: axis")
-    if op is not ops.sum_ and any(node.shape[index] == 0 for index in axes if index or len(node.shape) == 1):
+    if op is not ops.sum_ and any(
+        node.shape[index] == 0 for index in axes if index or len(node.shape) == 1
+    ):
         raise ShapeError(f"{op.name}: axis {axis} of shape {node.shape} is empty")
     result = op(as_float(node), axes=axes) if axes or op is composites.variance else as_float(node)
     if node.dtype == bool_ and op in (ops.max_, ops.min_):
@@ -249,7 +253,9 @@ def min_(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
 
 
 @bind(np.var)
-def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
+def var(
+    a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+) -> Any:
     result = _reduce(composites.variance, a, axis, dtype, keepdims)
     if ddof == 0:
         return result
@@ -260,7 +266,9 @@ def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdim
 
 
 @bind(np.std)
-def std(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
+def std(
+    a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+) -> Any:
     return sqrt(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
 
 
@@ -307,7 +315,9 @@ def reshape(a: Any, shape: Any) -> Tensor:
     old, dims = a.node.shape, _listed(shape)
     unknown = [i for i, dim in enumerate(dims) if isinstance(dim, int | np.integer) and dim == -1]
     if unknown:
-        missing = quotient(old.size, product(as_dim(d) for i, d in enumerate(dims) if i != unknown[0]))
+        missing = quotient(
+            old.size, product(as_dim(d) for i, d in enumerate(dims) if i != unknown[0])
+        )
         if missing is None:
             raise ShapeError(f"reshape: shape {old} cannot take shape {dims}")
         dims[unknown[0]] = missing
@@ -316,16 +326,27 @@ def reshape(a: Any, shape: Any) -> Tensor:
 
 @bind(np.transpose)
 def transpose(a: Tensor, axes: Any = None) -> Tensor:
-    order = range(a.ndim)[::-1] if axes is None else listed_axes(_listed(axes), a.ndim, "transpose: axes", a.node.shape)
+    order = (
+        range(a.ndim)[::-1]
+        if axes is None
+        else listed_axes(_listed(axes), a.ndim, "transpose: axes", a.node.shape)
+    )
     return a.view(ops.transpose(a.node, axes=tuple(order)))
 
 
 @bind(np.moveaxis)
 def _moveaxis(a: Tensor, source: Any, destination: Any) -> Any:
-    moved, places = (listed_axes(x, a.ndim, "moveaxis: axis", a.node.shape) for x in (source, destination))
+    moved, places = (
+        listed_axes(x, a.ndim, "moveaxis: axis", a.node.shape) for x in (source, destination)
+    )
     if len(moved) != len(places):
-        raise ShapeError(f"moveaxis: source {source} and destination {destination} differ in length")
-    rest, placed = (i for i in range(a.ndim) if i not in moved), dict(zip(places, moved, strict=True))
+        raise ShapeError(
+            f"moveaxis: source {source} and destination {destination} differ in length"
+        )
+    rest, placed = (
+        (i for i in range(a.ndim) if i not in moved),
+        dict(zip(places, moved, strict=True)),
+    )
     return transpose(a, [placed[i] if i in placed else next(rest) for i in range(a.ndim)])
 
 
@@ -367,4 +388,6 @@ def broadcast_to(array: Any, shape: Any) -> Any:
 bind(np.ravel)(lambda a: reshape(a, [a.size]))
 bind(np.shape)(lambda a: a.shape)
 bind(np.ndim)(lambda a: len(as_node(a, "ndim").shape))
-bind(np.size)(lambda a, axis=None: traced_size(a.node.shape.size) if axis is None else a.shape[axis])
+bind(np.size)(
+    lambda a, axis=None: traced_size(a.node.shape.size) if axis is None else a.shape[axis]
+)

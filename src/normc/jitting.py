@@ -26,7 +26,7 @@ _PLAIN = frozenset({int, str, bool, type(None)})
 SymbolicAxes = Callable[[dict[str, Any]], dict[str, Collection[int]]]
 
 
-def _static_key(value: Any) -> Hashable:
+def _static_key(value: Any) -> tuple[Any, ...]:
     """Tells apart what == does not: 1, 1.0 and True, or 0.0 and -0.0."""
     if isinstance(value, tuple | list):
         return type(value), *map(_static_key, value)
@@ -58,7 +58,10 @@ def leading_axes(arguments: dict[str, Any]) -> dict[str, Collection[int]]:
 
     def is_leading(shape: tuple[int, ...], axis: int) -> bool:
         if shape[axis] == 1:
-            return all(other[axis] == 1 for other in shapes.values() if len(other) == rank) and len(shape) == rank
+            return (
+                all(other[axis] == 1 for other in shapes.values() if len(other) == rank)
+                and len(shape) == rank
+            )
         return axis == 0 or shape[axis] not in channels
 
     return {
@@ -140,9 +143,13 @@ class Jitted:
             return self.function(*args, **kwargs)
         kernel, arrays, captures = self._specialize(args, kwargs)
         positions = {id(array): index for index, array in enumerate(given)}
-        in_order = len(given) == len(arrays) and all(a is b for a, b in zip(given, arrays, strict=False))
+        in_order = len(given) == len(arrays) and all(
+            a is b for a, b in zip(given, arrays, strict=False)
+        )
         # A shortcut cannot convert arguments, or tell apart two that are one array.
-        if (in_order and not kwargs) or (len(positions) == len(given) == len(arrays) and all(id(a) in positions for a in arrays)):
+        if (in_order and not kwargs) or (
+            len(positions) == len(given) == len(arrays) and all(id(a) in positions for a in arrays)
+        ):
             if len(self._shortcuts) >= _MAX_CALL_SHAPES:
                 self._shortcuts.clear()
             order = None if in_order else [positions[id(array)] for array in arrays]
@@ -170,10 +177,14 @@ class Jitted:
         try:
             hash(_static_key(value))
         except TypeError:
-            raise DTypeError(f"{label} must be an array or hashable, got {type(value).__name__}") from None
+            raise DTypeError(
+                f"{label} must be an array or hashable, got {type(value).__name__}"
+            ) from None
         return value
 
-    def _specialize(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Kernel, list[Array], Captures]:
+    def _specialize(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Kernel, list[Array], Captures]:
         try:
             values: dict[str, Any] = {}
 
@@ -211,7 +222,9 @@ class Jitted:
                 dims: list[Any] = list(value.shape)
                 for axis in wanted.get(name, ()):
                     if limit is None or axis < limit:
-                        dims[axis] = symbols.setdefault((axis, dims[axis]), f"N{len(symbols) or ''}")
+                        dims[axis] = symbols.setdefault(
+                            (axis, dims[axis]), f"N{len(symbols) or ''}"
+                        )
                 signature.append((name, as_dtype(value.dtype)[dims]))
             yield tuple(signature)
 
@@ -226,14 +239,15 @@ class Jitted:
         try:
             graph = trace(self.function, *call[0], **call[1])
         except Exception:
-            # The program may need numbers for its sizes. A real fault shows again when it gets them.
+            # The program may need numbers for its sizes. A real fault shows again with those.
             if may_fail:
                 return None
             raise
         finally:
-            self._captures = Captures([self.function]) or None
+            captures = Captures([self.function])
+            self._captures = captures or None
         statics = (x.value for _, x in signature if isinstance(x, _Static))
-        return compile_graph(graph, self.target), Captures(statics)
+        return compile_graph(graph, self.target), Captures(statics, captures.names)
 
 
 def jit(function: Callable[..., Any] | None = None, /, *, target: str = "numpy") -> Any:

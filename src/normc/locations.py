@@ -7,7 +7,16 @@ from types import FrameType
 
 from normc_ir.errors import NormcError
 
-_LIBRARIES = ("normc", "normc_ir", "normc_codegen", "numpy", "attr", "functools", "contextlib", "runpy")
+_LIBRARIES = (
+    "normc",
+    "normc_ir",
+    "normc_codegen",
+    "numpy",
+    "attr",
+    "functools",
+    "contextlib",
+    "runpy",
+)
 _MARK = "\n  at "
 
 

@@ -25,7 +25,12 @@ def real_array(value: Any, label: str) -> Array:
         array = np.asarray(value)
     except ValueError:
         raise ShapeError(f"{label} must be an array, got a ragged sequence") from None
-    if array.dtype.kind not in "iub" and array.dtype.name not in ("float16", "bfloat16", "float32", "float64"):
+    if array.dtype.kind not in "iub" and array.dtype.name not in (
+        "float16",
+        "bfloat16",
+        "float32",
+        "float64",
+    ):
         got = f"dtype {array.dtype}" if array.ndim or array.dtype.kind in "cf" else repr(value)
         raise DTypeError(f"{label} must hold real numbers of at most 64 bits, got {got}")
     return array

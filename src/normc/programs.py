@@ -36,7 +36,7 @@ def _built_in(function: Callable[Parameters, Any]) -> Callable[Parameters, Any]:
             fixed = reduced_axes(arguments.get(keyword, defaults[keyword]), shape, keyword)
         except NormcError:
             return {}  # tracing reports it
-        return {"x": [axis for axis, dim in enumerate(shape) if axis not in fixed and dim]}
+        return {"x": [axis for axis in range(len(shape)) if axis not in fixed]}
 
     arrays = ("x", "gamma", "beta", "mean", "var")
     PROGRAMS[function.__name__] = Jitted(function, "numpy", symbolic_axes, arrays)
@@ -66,11 +66,13 @@ class _Call:
         label = f"{self.program}: channel_axis"
         if len(self.shape) < 2:
             raise ShapeError(
-                f"{self.program}: x must have a batch axis and a channel axis, got shape {self.shape}"
+                f"{self.program}: x must have batch and channel axes, got shape {self.shape}"
             )
         (channel,) = listed_axes(integer(channel_axis, label), len(self.shape), label, self.shape)
         if channel == 0:
-            raise ShapeError(f"{label} cannot be the batch axis, got {channel_axis} for shape {self.shape}")
+            raise ShapeError(
+                f"{label} cannot be the batch axis, got {channel_axis} for shape {self.shape}"
+            )
         return channel
 
     def spatial(self, channel: int) -> Axes:
@@ -191,7 +193,10 @@ def batch_norm_train_stats(
     call = _Call("batch_norm_train_stats", x)
     y, axes = call.over_batch(gamma, beta, eps, channel_axis)
     wide = Tensor(call.x.retyped(promote(call.x.dtype, f32)))
-    statistics = {"mean": functions.mean(wide, call.nonempty(axes)), "var": functions.var(wide, axes)}
+    statistics = {
+        "mean": functions.mean(wide, call.nonempty(axes)),
+        "var": functions.var(wide, axes),
+    }
     return y, *(Tensor(attrs.evolve(x.node, name=name)) for name, x in statistics.items())
 
 

@@ -42,7 +42,7 @@ def sample_inputs(
     eps = eps_inputs(graph)
     arrays = []
     for index, node in enumerate(graph.inputs):
-        values = np.asarray(rng.standard_normal(node.shape.resolve(sizes)))
+        values: Array = np.asarray(rng.standard_normal(node.shape.resolve(sizes)))
         if not node.dtype.is_float:
             values = values > -0.5
         elif index in eps:

@@ -34,7 +34,9 @@ recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 def _traced_version(function: Any, suffix: str = "") -> Callable[..., Any]:
     if suffix or function not in IMPLEMENTATIONS:
         module = getattr(function, "__module__", "numpy")
-        raise TraceError(f"{module}.{function.__name__}{suffix} is not supported in a traced program")
+        raise TraceError(
+            f"{module}.{function.__name__}{suffix} is not supported in a traced program"
+        )
     return IMPLEMENTATIONS[function]
 
 
@@ -213,7 +215,7 @@ class UnsupportedAttributeError(TraceError, AttributeError):
     """Arrays have this attribute, but traced tensors do not."""
 
 
-class TracedSize(_Arithmetic, Size):  # type: ignore[misc]
+class TracedSize(_Arithmetic, Size):
     """A symbolic entry of `Tensor.shape`.
 
     Products and exact quotients stay sizes. Other arithmetic gives a scalar in the graph.

@@ -23,18 +23,25 @@ def row_blocks(count: int, step: int) -> Iterable[int | slice]:
 
 @np.errstate(all="ignore", over="raise", under="raise")
 def run_block(
-    body: Callable[..., Any], inputs: Sequence[Array], outputs: Sequence[Array], staged: bool = False
+    body: Callable[..., Any],
+    inputs: Sequence[Array],
+    outputs: Sequence[Array],
+    staged: bool = False,
 ) -> Any:
     """Compute a block in float32, and again in float64 if a step leaves float32's range."""
     try:
         return run_as(F32, body, inputs, outputs) if staged else body(*inputs, *outputs)
     except FloatingPointError:
-        with np.errstate(all="ignore"):
-            return run_as(F64, body, inputs, outputs)
+        pass  # leaving the handler frees the failed attempt's scratch
+    with np.errstate(all="ignore"):
+        return run_as(F64, body, inputs, outputs)
 
 
 def run_as(
-    dtype: np.dtype[Any], body: Callable[..., Any], inputs: Sequence[Array], outputs: Sequence[Array]
+    dtype: np.dtype[Any],
+    body: Callable[..., Any],
+    inputs: Sequence[Array],
+    outputs: Sequence[Array],
 ) -> Any:
     """Compute a block in `dtype`. An output of another type, or over an input, is written last."""
     inputs = [x if x.dtype == BOOL else x.astype(dtype, copy=False) for x in inputs]
@@ -57,6 +64,32 @@ def unbuffer(block: Array) -> None:
         np.setbufsize(384)
 
 
+def column(values: Any) -> Any:
+    """One value per row, ready to broadcast along the rows. A lone row's stays a fast scalar."""
+    return values[:, None] if values.ndim else values
+
+
+def off_center(mean: Any, variance: Any) -> Any:
+    """Whether some mean so dwarfs its spread that its own rounding error matters."""
+    far = mean * mean > 4 * variance
+    return np.count_nonzero(far) if far.ndim else far
+
+
+def tiled(ufunc: np.ufunc, x: Array, row: Array, out: Array, axis: int = -2) -> None:
+    """`ufunc(x, row, out)`, where `row` repeats along `axis`. Short rows are taken many at once."""
+    if x.size < 65536 or x.ndim < -axis or x.shape[axis] < 64 or not out.flags.c_contiguous:
+        ufunc(x, row, out)
+        return
+    lead, (n, *trail) = x.shape[:axis], x.shape[axis:]
+    tile = np.empty((*lead, min(n // 8, 8192 // math.prod(trail) + 1), *trail), out.dtype)
+    tile[...] = row
+    x, tile, out = (a.reshape(*lead, 1, -1) for a in (x, tile, out))
+    rest = x.shape[-1] % tile.shape[-1]
+    ufunc(x[..., :rest], tile[..., :rest], out[..., :rest])
+    shape = (*lead, -1, tile.shape[-1])
+    ufunc(x[..., rest:].reshape(shape), tile, out[..., rest:].reshape(shape))
+
+
 def round_to(x: Any, dtype: np.dtype[Any]) -> Any:
     """An explicit cast, after which the work goes on in the type of x."""
     with np.errstate(all="ignore"):
@@ -72,7 +105,7 @@ def row_sum(x: Array, weights: Array | None = None, axes: int = 1) -> Any:
     if n <= RUN:
         return np.vecdot(x, ONES[:n] if weights is None else weights)
     whole, runs = n - n % RUN, (n // RUN, RUN)
-    w = ONES if weights is None else weights[..., :whole].reshape(weights.shape[:-1] + runs)
+    w = ONES.astype(x.dtype) if weights is None else weights[..., :whole].reshape(weights.shape[:-1] + runs)
     total = np.vecdot(x[..., :whole].reshape(x.shape[:-1] + runs), w).sum(-1)
     if whole < n:
         total += row_sum(x[..., whole:], None if weights is None else weights[..., whole:])
@@ -91,5 +124,7 @@ def column_sum(x: Array, axis: int, weights: Array | None = None) -> Any:
     w = None if weights is None else weights[..., :whole].reshape(weights.shape[:-1] + runs)
     total = column_sum(column_sum(x[..., :whole, :].reshape(*lead, *runs, width), -2, w), -2)
     if whole < n:
-        total += column_sum(x[..., whole:, :], -2, None if weights is None else weights[..., whole:])
+        total += column_sum(
+            x[..., whole:, :], -2, None if weights is None else weights[..., whole:]
+        )
     return total.reshape((*lead, *trail))

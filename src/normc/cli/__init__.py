@@ -30,7 +30,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         sub.set_defaults(run=run)
         if name != "list":
             sub.add_argument("program", help=_PROGRAM_HELP)
-            sub.add_argument("arguments", nargs="*", default=[], metavar="NAME=VALUE", help=_ARGUMENT_HELP)
+            sub.add_argument(
+                "arguments", nargs="*", default=[], metavar="NAME=VALUE", help=_ARGUMENT_HELP
+            )
         if name in ("emit", "check", "run", "bench"):
             sub.add_argument("--target", choices=TARGETS, default="numpy", help="default: numpy")
         if name in ("ir", "emit"):
@@ -43,7 +45,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     forms.add_argument("--schedule", action="store_true", help="axes, passes and stages")
     forms.add_argument("--dot", action="store_true", help="a Graphviz drawing")
     command("emit", commands.emit)
-    command("check", commands.check).add_argument("--seed", type=commands.natural, default=0, help="default: 0")
+    command("check", commands.check).add_argument(
+        "--seed", type=commands.natural, default=0, help="default: 0"
+    )
     command("run", commands.run).add_argument(
         "-o", "--output", metavar="FILE", required=True, help=".npy, or .npz for several outputs"
     )
@@ -58,7 +62,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser, subparsers = _parsers()
     # Only a parser without subcommands can take options in between NAME=VALUE arguments.
     known = words and words[0] in subparsers
-    options = subparsers[words[0]].parse_intermixed_args(words[1:]) if known else parser.parse_args(words)
+    options = (
+        subparsers[words[0]].parse_intermixed_args(words[1:]) if known else parser.parse_args(words)
+    )
     try:
         status: int = options.run(options)
         sys.stdout.flush()

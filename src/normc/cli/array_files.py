@@ -31,7 +31,9 @@ def read_arrays(path: str) -> dict[str, Array]:
 
 def read_array(name: str, source: str) -> Array:
     """The array for the argument `name` from x.npy, data.npz or data.npz:key."""
-    path, key = (source, None) if source.lower().endswith((".npy", ".npz")) else source.rsplit(":", 1)
+    path, key = (
+        (source, None) if source.lower().endswith((".npy", ".npz")) else source.rsplit(":", 1)
+    )
     arrays = read_arrays(path)
     key = key or (next(iter(arrays)) if len(arrays) == 1 else name)
     if key not in arrays:
@@ -42,8 +44,9 @@ def read_array(name: str, source: str) -> Array:
 def check_destination(path: str, count: int) -> None:
     allowed = (".npy", ".npz") if count == 1 else (".npz",)
     if not path.lower().endswith(allowed):
+        outputs = f"{count} output{'s' * (count > 1)}"
         raise ArgumentError(
-            f"--output must end in {' or '.join(allowed)} for {count} output{'s' * (count > 1)}, got {path}"
+            f"--output must end in {' or '.join(allowed)} for {outputs}, got {path}"
         )
 
 
@@ -55,7 +58,7 @@ def write_arrays(path: str, arrays: dict[str, Array]) -> None:
     }
     with replacing(path) as temporary, open(temporary, "wb") as file:
         if path.lower().endswith(".npy"):
-            np.save(file, *arrays.values(), allow_pickle=False)
+            np.save(file, next(iter(arrays.values())), allow_pickle=False)
             return
         # np.savez takes names as keywords, where "file" and "allow_pickle" mean something else.
         with zipfile.ZipFile(file, "w") as archive:

@@ -69,7 +69,9 @@ def check(options: argparse.Namespace) -> int:
     """Compare the kernel with the interpreter, on given arrays or on seeded ones."""
     program = _program(options)
     arrays = program.arrays() if program.given else []
-    report = checking.check(compile_graph(program.graph, options.target), *arrays, seed=options.seed)
+    report = checking.check(
+        compile_graph(program.graph, options.target), *arrays, seed=options.seed
+    )
     print(report)
     return 0 if report.ok else 1
 
@@ -82,7 +84,9 @@ def run(options: argparse.Namespace) -> int:
     results = compile_graph(program.graph, options.target)(*program.arrays())
     scope = Namespace()
     names = [scope.claim(node.name or "y") for node in outputs]
-    write_arrays(options.output, dict(zip(names, results if outputs[1:] else [results], strict=True)))
+    write_arrays(
+        options.output, dict(zip(names, results if outputs[1:] else [results], strict=True))
+    )
     return 0
 
 
@@ -93,7 +97,9 @@ def _bench_sizes(graph: Graph, words: list[str]) -> dict[str, int]:
     for word in words:
         name, _, value = word.partition("=")
         if name not in symbols or not value.isdecimal():
-            raise ArgumentError(f"--size must be NAME=INTEGER with a name among {symbols}, got {word!r}")
+            raise ArgumentError(
+                f"--size must be NAME=INTEGER with a name among {symbols}, got {word!r}"
+            )
         given[name] = int(value)
     for power in range(21):
         sizes = dict.fromkeys(symbols, 2**power) | given

@@ -32,7 +32,8 @@ class Program:
         """A value for every input."""
         if missing := [name for name in self.graph.input_names if name not in self.given]:
             raise ArgumentError(
-                f"{self.graph.name} needs an array for {', '.join(missing)}, as in {missing[0]}=data.npy"
+                f"{self.graph.name} needs an array for {', '.join(missing)}, "
+                f"as in {missing[0]}=data.npy"
             )
         return [self.given[name] for name in self.graph.input_names]
 
@@ -96,7 +97,11 @@ def _function_in(path: str, name: str) -> Callable[..., Any]:
     sys.path.insert(0, str(Path(path).resolve().parent))  # as `python file.py` does
     namespace = runpy.run_path(path, run_name=f"<{Path(path).stem}>")
     if not callable(function := namespace.get(name)):
-        defined = [k for k, v in namespace.items() if getattr(v, "__module__", None) == namespace["__name__"]]
+        defined = [
+            k
+            for k, v in namespace.items()
+            if getattr(v, "__module__", None) == namespace["__name__"]
+        ]
         raise ArgumentError(f"write {path}:FUNCTION with one of {', '.join(defined)}; got {name!r}")
     return function  # type: ignore[no-any-return]
 
@@ -105,7 +110,11 @@ def _traced(function: Callable[..., Any], values: dict[str, Any]) -> Program:
     arrays = {name: x for name, x in values.items() if isinstance(x, np.ndarray)}
     keywords = values | {name: as_dtype(x.dtype)[x.shape] for name, x in arrays.items()}
     parameters = inspect.signature(function).parameters.values()
-    positional = [keywords.pop(p.name) for p in parameters if p.kind is p.POSITIONAL_ONLY and p.name in keywords]
+    positional = [
+        keywords.pop(p.name)
+        for p in parameters
+        if p.kind is p.POSITIONAL_ONLY and p.name in keywords
+    ]
     return Program(trace(function, *positional, **keywords), arrays)
 
 
@@ -119,7 +128,7 @@ def _stored(path: str, values: dict[str, Any]) -> Program:
     for name, value in values.items():
         if name not in graph.input_names or isinstance(value, TensorType):
             raise ArgumentError(
-                f"{path} fixes its types, and takes only values for {', '.join(graph.input_names)}; "
+                f"{path} fixes its types; it takes values for {', '.join(graph.input_names)}, "
                 f"got {name}={value if isinstance(value, TensorType) else '...'}"
             )
     return Program(graph, values)

@@ -1,0 +1,115 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import normc as nc
+from normc.cli import main
+from normc.files import replacing
+from support import normal
+
+TYPES = "x=f32[N,8] gamma=f32[8]"
+X = normal(4, 8)
+
+
+@pytest.fixture
+def normc(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    np.save("x.npy", X)
+    np.savez("data.npz", x=X, gamma=X[0])
+    np.save("objects.npy", np.array([{}]), allow_pickle=True)
+    Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-9])
+    Path("cut.npz").write_bytes(Path("data.npz").read_bytes()[:-9])
+    Path("mine.py").write_text(
+        "def pair(x):\n    h = x + 1\n    return h, h * h\ndef bad(x):\n    return y\n"
+    )
+    Path("bad.ir").write_text("normc 1\ngraph f(x: f33[2])")
+
+    def run(command, status=0):
+        assert main(command.split()) == status
+        return "".join(capsys.readouterr())
+
+    return run
+
+
+def test_help_through_python_m():
+    for command in [], ["emit"]:
+        text = subprocess.check_output(
+            [sys.executable, "-m", "normc", *command, "--help"], text=True
+        )
+        assert text.startswith("usage: normc")
+
+
+def test_list(normc):
+    assert "group_norm(x, groups, gamma=None" in normc("list")
+
+
+def test_ir(normc):
+    assert nc.parse(normc(f"ir layer_norm {TYPES} eps=1e-6")).input_names == ("x", "gamma")
+    assert "standardize" in normc(f"ir layer_norm --optimized {TYPES}")
+    assert "pass in blocks of [i0]" in normc(f"ir layer_norm {TYPES} --schedule")
+    assert normc(f"ir layer_norm {TYPES} --dot").startswith("digraph")
+
+
+def test_emit_from_ir_text(normc, target):
+    normc(f"ir rms_norm {TYPES} -o rms.ir")
+    normc(f"emit rms.ir -o rms.py --target {target}")
+    assert Path("rms.py").read_text() == normc(f"emit rms_norm {TYPES} --target {target}")
+
+
+def test_check_and_bench(normc):
+    assert "agrees" in normc(f"check layer_norm {TYPES}")
+    assert "on 1 case" in normc("check layer_norm data.npz")
+    assert "x[7, 8]" in normc(f"bench layer_norm {TYPES} --size N=7")
+
+
+def test_run(normc):
+    normc("run layer_norm x=x.npy gamma=data.npz eps=0.5 -o y.npy")
+    np.testing.assert_array_equal(np.load("y.npy"), nc.layer_norm(X, X[0], eps=0.5))
+    normc("run mine.py:pair x=data.npz:x -o both.npz")
+    with np.load("both.npz") as both:
+        np.testing.assert_allclose([both["h"], both["y"]], [X + 1, (X + 1) ** 2])
+    normc("run rms_norm x=x.npy -o x.npy")
+    np.testing.assert_array_equal(np.load("x.npy"), nc.rms_norm(X))
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("ir nonesuch", "one of rms_norm"),
+        ("ir layer_norm", "missing a required argument: 'x'"),
+        ("ir layer_norm x=f32[N,", "column 7"),
+        ("ir layer_norm x=f32[N,8] gamma=f32[9]", "gamma must have shape [8]"),
+        ("ir layer_norm x=f32[8] x=f32[8]", "x is given twice"),
+        ("ir layer_norm x=f32[8] eps=tiny", "eps must be a type"),
+        ("ir bad.ir", "bad.ir: line 2, column 12"),
+        ("ir x.npy", "must be UTF-8"),
+        ("ir mine.py", "one of pair, bad"),
+        ("ir mine.py:bad x=f32[2]", "mine.py:5: NameError"),
+        ("emit rms_norm x=f32[8] -o no/folder.py", "no/folder.py"),
+        ("run rms_norm x=absent.npy -o y.npy", "absent.npy"),
+        ("run rms_norm x=objects.npy -o y.npy", "not a .npy file of numbers"),
+        ("run rms_norm x=cut.npy -o y.npy", "not a .npy file of numbers"),
+        ("run rms_norm cut.npz -o y.npy", "not a .npz file"),
+        ("run rms_norm x=data.npz:z -o y.npy", "it has x, gamma"),
+        ("run rms_norm x=f32[8] -o y.npy", "needs an array for x"),
+        ("run mine.py:pair x=x.npy -o y.npy", "must end in .npz"),
+        ("bench rms_norm x=f32[N,8] --size M=2", "among ['N']"),
+    ],
+)
+def test_a_mistake_gets_a_message_and_writes_nothing(normc, command, message):
+    before = set(Path().iterdir())
+    assert message in normc(command, status=2)
+    assert set(Path().iterdir()) == before
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    path = tmp_path / "kept"
+    path.write_text("old")
+    with pytest.raises(KeyboardInterrupt), replacing(path) as temporary:
+        temporary.write_text("half")
+        raise KeyboardInterrupt
+    assert (path.read_text(), list(tmp_path.iterdir())) == ("old", [path])

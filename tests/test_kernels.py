@@ -1,0 +1,189 @@
+"""Emitted files, `out=`, and the cross-check."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import normc as nc
+import transformer_norms
+from catalog import CATALOG
+from normc_ir.node import placeholder
+from random_graphs import random_graph
+from support import as_tuple, normal
+
+ROWS, WIDTH = nc.f32["N", 96], nc.f32[96]
+
+
+@pytest.fixture
+def layer_norm(target):
+    return nc.compile(nc.trace(nc.layer_norm, ROWS, WIDTH), target)
+
+
+def python(*arguments, **options):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+
+
+def test_an_emitted_file_stands_alone(layer_norm, tmp_path):
+    layer_norm.save(tmp_path / "ln.py")
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["normc", "normc_ir", "normc_codegen", "attrs", "jinja2"]))
+import numpy as np
+from ln import layer_norm
+print(layer_norm(np.float32([[0, 2] * 48]), np.ones(96, "f4"))[0, :2].round(3))
+layer_norm(np.ones((2, 96), "f4"), np.ones(5, "f4"))
+"""
+    result = python("-c", script, cwd=tmp_path)
+    assert result.stdout == "[-1.  1.]\n"
+    assert "\nValueError: layer_norm: gamma must be f32[96], got shape (5,)" in result.stderr
+
+
+def test_emitted_files_pass_ruff(target, tmp_path):
+    graphs = [entry.graph() for entry in CATALOG.values()] + list(map(random_graph, range(60)))
+    for index, graph in enumerate(graphs):
+        nc.compile(graph, target).save(tmp_path / f"kernel_{index}.py")
+    result = python("-m", "ruff", "check", "--isolated", "--no-cache", tmp_path)
+    assert result.returncode == 0, result.stdout
+
+
+def test_the_text_is_the_same_on_every_run(target):
+    script = f"""
+import normc as nc, random_graphs
+for seed in range(30):
+    print(nc.compile(random_graphs.random_graph(seed), {target!r}).source)
+"""
+    here = os.path.dirname(__file__)
+    runs = [
+        python("-c", script, cwd=here, env=os.environ | {"PYTHONHASHSEED": s}, check=True)
+        for s in "12"
+    ]
+    assert runs[0].stdout == runs[1].stdout
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["np", "sqrt", "out", "lambda", "rows", "argument", "len", "F32", "N", "y", "l", "", "%0",
+     "return", "ﬁ", "名", "__debug__", 'a"b\'\n\\', '"""\nraise SystemExit\n"""', "{{ 7 }}",
+     "\ud800"],
+    ids=ascii,
+)  # fmt: skip
+def test_a_name_is_never_code(name, target):
+    x = placeholder(name, nc.f32[name if name.isidentifier() else "N", 2])
+    graph = nc.parse(str(nc.Graph(name, [x], [nc.rms_norm(nc.Tensor(x), eps=0).node])))
+    assert graph.input_names == (name,)
+    np.testing.assert_allclose(
+        nc.compile(graph, target)(np.float32([[3, -3]])), [[1, -1]], rtol=1e-6
+    )
+
+
+def test_arguments_are_checked(layer_norm):
+    x, gamma = normal(3, 96), normal(96)
+    with pytest.raises(nc.ShapeError, match=r"x must be f32\[N, 96\], got shape \(96,\)"):
+        layer_norm(gamma, gamma)
+    with pytest.raises(nc.DTypeError, match="got dtype float64"):
+        layer_norm(x.astype(np.float64), gamma)
+    read_only = np.broadcast_to(x, x.shape)
+    for out, message in (
+        (x[:2], "shape"),
+        (x.astype("f8"), "dtype"),
+        (read_only, "read-only"),
+        ([], "list"),
+    ):
+        with pytest.raises(nc.NormcError, match=f"out must be .*{message}"):
+            layer_norm(x, gamma, out=out)
+
+
+@pytest.mark.parametrize("scale", [1, 1e30])
+def test_out_may_overlap_anything(layer_norm, scale):
+    count = 9000
+    source = normal(2 * count, 96) * np.float32(scale)
+    expected = layer_norm(source[:count], source[0] / np.float32(scale))
+    for where in (
+        slice(count),
+        slice(1, count + 1),
+        slice(count, None),
+        slice(None, None, 2),
+        slice(count - 1, None, -1),
+    ):
+        memory = source.copy()
+        out = memory[where]
+        assert layer_norm(memory[:count], source[0] / np.float32(scale), out=out) is out
+        np.testing.assert_array_equal(out, expected)
+    memory = source.copy()
+    expected = layer_norm(memory[count:], memory[0])
+    np.testing.assert_array_equal(
+        layer_norm(memory[count:], memory[0], out=memory[:count]), expected
+    )
+
+
+def test_several_outputs_in_place(target):
+    kernel = nc.compile(nc.trace(transformer_norms.add_rms_norm, ROWS, ROWS, WIDTH), target)
+    x, residual, gamma = normal(5000, 96), normal(5000, 96, seed=1), normal(96)
+    expected = kernel(x, residual, gamma)
+    with pytest.raises(nc.ArgumentError, match="overlap"):
+        kernel(x, residual, gamma, out=(x, x))
+    kernel(x, residual, gamma, out=(residual, x))
+    np.testing.assert_array_equal((residual, x), expected)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("1e-05", "2e-03"),
+        ("while off_center(", "while False and off_center("),
+        ('over="raise", ', ""),
+        ("range(0, count, step)", "range(0, count - step + 1, step)"),
+        ("return (0,)", "return ()"),
+        ("return y if", "x[...] = 0\n    return y if"),
+        ("return y if", "return y.astype(F64) if"),
+        ("return y if", "return y * F32.type(1.0001) if"),
+    ],
+)
+def test_check_catches_a_damaged_kernel(old, new):
+    kernel = nc.compile(nc.trace(nc.layer_norm, ROWS, WIDTH))
+    assert nc.check(kernel).ok
+    assert old in kernel.source
+    source = kernel.source.replace(old, new).replace("np.empty", "np.zeros")
+    report = nc.check(nc.Kernel(kernel.graph, "numpy", kernel.name, source))
+    assert not report.ok
+    assert "DISAGREES" in str(report)
+
+
+def test_check_says_where():
+    kernel = nc.compile(nc.trace(nc.rms_norm, ROWS))
+    source = kernel.source.replace("return y if", "y[2, 7] += 0.5\n    return y if")
+    (worst,) = nc.check(
+        nc.Kernel(kernel.graph, "numpy", kernel.name, source), normal(4, 96)
+    ).outputs
+    assert (worst.index, worst.error) == ((2, 7), pytest.approx(0.5, rel=1e-4))
+
+
+def test_check_allows_what_conditioning_explains(target):
+    kernel = nc.compile(nc.trace(lambda x, r: nc.layer_norm(x + r), ROWS, ROWS), target)
+    assert nc.check(kernel, normal(4, 96) + 1e5, normal(4, 96, seed=1)).ok
+
+
+@pytest.mark.parametrize("cut_rows", [False, True])
+@pytest.mark.parametrize("first_seed", range(0, 120, 20))
+def test_random_graphs(first_seed, cut_rows, request):
+    if cut_rows:
+        request.getfixturevalue("tiny_blocks")
+    for seed in range(first_seed, first_seed + (20 if cut_rows else 5)):
+        kernel = nc.compile(random_graph(seed))
+        assert (report := nc.check(kernel)).ok, (seed, report)
+
+
+def test_random_graphs_in_place(tiny_blocks):
+    for seed in range(200):
+        kernel = nc.compile(graph := random_graph(seed))
+        arrays = nc.samples.sample_inputs(graph, {"N": 6, "M": 4}, np.random.default_rng(seed))
+        expected = as_tuple(kernel(*arrays))
+        free = {(x.shape, x.dtype): x for x in arrays}
+        out = tuple(free.pop((y.shape, y.dtype), None) for y in expected)
+        for got, y in zip(
+            as_tuple(kernel(*arrays, out=out if out[1:] else out[0])), expected, strict=True
+        ):
+            assert got.tobytes() == y.tobytes(), seed
