@@ -172,6 +172,7 @@ class Case:
     name: str
     shape: tuple
     dtype: str = "float32"
+    training: bool = False  # a call gives the outputs, and then the gradient of every input
 
     def __str__(self):
         return f"{self.name} {list(self.shape)}" + f" {self.dtype}" * (self.dtype != "float32")
@@ -188,6 +189,13 @@ class Case:
             name: (abs(x) + 0.5 if name == "var" else x).astype(self.dtype)
             for name, x in arrays.items()
         }
+
+    def cotangents(self):
+        rng = np.random.default_rng(1)
+        return [
+            rng.standard_normal(self.shape, np.float32).astype(self.dtype)
+            for _ in self.graph().outputs
+        ]
 
     def graph(self):
         """With a symbolic batch size, as a user would emit it."""
@@ -226,4 +234,17 @@ VARIED = [
     Case("layer", (3001, 97)),
     Case("rms", (777, 1531)),
     Case("instance", (5, 37, 45, 61)),
+]
+TRAINING = [
+    Case(name, shape, training=True)
+    for name, shapes in {
+        "rms": [(32, 768), (4096, 4096)],
+        "layer": [(32, 768), (512, 768), (4096, 4096)],
+        "group": [(2, 64, 16, 16), (2, 320, 64, 64)],
+        "instance": [(2, 16, 16, 16), (8, 64, 56, 56)],
+        "batch train": [(8, 32, 16, 16), (32, 64, 56, 56)],
+        "add + rms": [(32, 768), (2048, 2048)],
+        "adaLN": [(2, 16, 384), (4, 256, 1152)],
+    }.items()
+    for shape in shapes
 ]

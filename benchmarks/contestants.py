@@ -13,12 +13,32 @@ def cores():
     return len(os.sched_getaffinity(0))
 
 
+def as_list(results):
+    return list(results) if isinstance(results, tuple | list) else [results]
+
+
 def textbook(case):
     return functools.partial(case.program.textbook, np, *case.inputs().values())
 
 
 def kernel(case, target="numpy"):
-    return functools.partial(nc.compile(case.graph(), target), *case.inputs().values())
+    forward, inputs = nc.compile(case.graph(), target), list(case.inputs().values())
+    if not case.training:
+        return functools.partial(forward, *inputs)
+    backward, cotangents = nc.compile(nc.vjp(case.graph()), target), case.cotangents()
+    return lambda: (*as_list(forward(*inputs)), *backward(*inputs, *cotangents))
+
+
+def saved_pair(case, target="numpy"):
+    forward, backward = (nc.compile(graph, target) for graph in nc.vjp_pair(case.graph()))
+    inputs, cotangents = list(case.inputs().values()), case.cotangents()
+    count = len(cotangents)
+
+    def step():
+        results = forward(*inputs)
+        return *results[:count], *backward(*inputs, *results[count:], *cotangents)
+
+    return step
 
 
 def direct(case, target="numpy"):
@@ -30,17 +50,38 @@ def direct(case, target="numpy"):
     return functools.partial(function, *call.args, **call.kwargs)
 
 
-def _torch_inputs(case):
+def torch_call(case, function, dtype=None):
     import torch
 
     torch.set_num_threads(cores())
-    return torch, [torch.from_numpy(x) for x in case.inputs().values()]
+    torch.set_grad_enabled(case.training)
+    tensors = [
+        torch.tensor(x, dtype=dtype, requires_grad=case.training) for x in case.inputs().values()
+    ]
+    if not case.training:
+        return functools.partial(function, *tensors)
+    cotangents = [torch.tensor(x, dtype=dtype) for x in case.cotangents()]
+
+    def step():
+        outputs = as_list(function(*tensors))
+        return *outputs, *torch.autograd.grad(outputs, tensors, cotangents)
+
+    return step
 
 
 def torch_eager(case):
-    torch, tensors = _torch_inputs(case)
-    torch.set_grad_enabled(False)
-    return functools.partial(case.program.torch, torch.nn.functional, *tensors)
+    import torch
+
+    return torch_call(case, functools.partial(case.program.torch, torch.nn.functional))
+
+
+def reference(case):
+    """The textbook formula in float64, with torch's gradients."""
+    if not case.training:
+        return case.program.textbook(np, *(x.astype(np.float64) for x in case.inputs().values()))
+    import torch
+
+    return torch_call(case, functools.partial(case.program.textbook, torch), torch.float64)()
 
 
 CONTESTANTS = {
@@ -48,4 +89,5 @@ CONTESTANTS = {
     "torch": torch_eager,
     "kernel": kernel,
     "direct": direct,
+    "saved pair": saved_pair,
 }

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import cases
-from contestants import CONTESTANTS
+from contestants import CONTESTANTS, as_list, reference
 from normc.timing import seconds_per_call
 
 
@@ -29,19 +29,25 @@ _NUMPY = (
 SUITES = {
     "numpy": Suite(cases.FORWARD, *_NUMPY),
     "numpy-varied": Suite(cases.VARIED, *_NUMPY),
+    "numpy-training": Suite(
+        cases.TRAINING,
+        ["torch", "kernel", "saved pair"],
+        [("kernel", ["torch"]), ("saved pair", ["torch"])],
+    ),
 }
 
 
-def as_list(results):
-    return list(results) if isinstance(results, tuple | list) else [results]
+def as_arrays(results):
+    return [
+        np.asarray(y.detach() if hasattr(y, "detach") else y, np.float64) for y in as_list(results)
+    ]
 
 
 def check_results(case, results):
     """A loose check, the same for all: it finds a wrong formula, not a peer's rounding."""
-    exact = case.program.textbook(np, *(x.astype(np.float64) for x in case.inputs().values()))
     tolerance = 1e-3 if case.dtype in ("float32", "float64") else 1e-1
-    for got, expected in zip(as_list(results), as_list(exact), strict=True):
-        error = np.abs(np.asarray(got, np.float64) - expected).max()
+    for got, expected in zip(as_arrays(results), as_arrays(reference(case)), strict=True):
+        error = np.abs(got - expected).max()
         assert error <= tolerance * (1 + np.abs(expected).max()), f"{case}: off by {error}"
 
 

@@ -113,3 +113,13 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
         temporary.write_text("half")
         raise KeyboardInterrupt
     assert (path.read_text(), list(tmp_path.iterdir())) == ("old", [path])
+
+
+def test_derivatives(normc):
+    assert "def rms_norm_jvp(x, gamma, tangent_x, *" in normc(
+        f"emit rms_norm {TYPES} --jvp --wrt x"
+    )
+    assert "got 'z'" in normc(f"emit rms_norm {TYPES} --vjp --wrt z", status=2)
+    normc("run rms_norm data.npz grad_y=x.npy --vjp -o gradients.npz")
+    with np.load("gradients.npz") as gradients:
+        np.testing.assert_allclose(gradients["grad_gamma"], (X * nc.rms_norm(X)).sum(0), rtol=1e-5)

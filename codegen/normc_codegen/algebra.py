@@ -4,6 +4,7 @@ Small factors are multiplied together before they meet a large array, and factor
 along a sum are taken out of it.
 """
 
+import math
 from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
 
@@ -72,31 +73,47 @@ class Builder:
         """Let later products and sums take this product apart, so it need never be computed."""
         factors = self._factors.get(value, [])
         large = [factor for factor in factors if factor.value.axes == value.axes]
-        if 0 < len(factors) < _MAX_FACTORS and (len(large) <= 1 or not shared):
+        is_cheap = len(large) <= 1 and value.axes in self._large_spaces
+        if 0 < len(factors) < _MAX_FACTORS and (is_cheap or not shared):
             self._dissolvable.add(value)
 
     def _dissolve(self, factors: list[Factor]) -> list[Factor]:
-        dissolved = []
+        axes, dissolved = _axes_of(factors), []
         for value, divides in factors:
-            if value in self._dissolvable and not divides:
+            if value in self._dissolvable and value.axes == axes and not divides:
                 dissolved += self._factors[value]
             else:
                 dissolved.append(Factor(value, divides))
         return dissolved
 
+    def _gather_literals(self, factors: list[Factor]) -> list[Factor]:
+        """One literal in place of several, unless that one would overflow or underflow."""
+        literals = [factor for factor in factors if factor.value.op == "literal"]
+        if literals[1:] and all(1e-9 < abs(value.detail) < 1e9 for value, _ in literals):
+            above = math.prod(value.detail for value, divides in literals if not divides)
+            below = math.prod(value.detail for value, divides in literals if divides)
+            divides = abs(above) == 1 != abs(below)
+            merged = Factor(self.literal(below / above if divides else above / below), divides)
+            factors = [*(factor for factor in factors if factor not in literals), merged]
+        return [f for f in factors if not (f.value.op == "literal" and f.value.detail == 1)]
+
     def _chain(self, factors: list[Factor]) -> Value:
         """Multiply in the given order, with the divisions last."""
-        factors = [f for f in factors if not (f.value.op == "literal" and f.value.detail == 1)]
-        factors.sort(key=lambda factor: factor.divides)
-        result = factors.pop(0).value if factors and not factors[0].divides else self.literal(1.0)
-        for value, divides in factors:
-            result = self.apply("divide" if divides else "multiply", result, value)
+        factors = sorted(self._gather_literals(factors), key=lambda factor: factor.divides)
+        pending = list(factors)
+        result = pending.pop(0).value if pending and not pending[0].divides else self.literal(1.0)
+        for value, divides in pending:
+            if value is self.literal(-1.0):
+                result = self.apply("negative", result)
+            else:
+                result = self.apply("divide" if divides else "multiply", result, value)
+        if factors[1:] and result.axes not in self._large_spaces:
+            self._factors.setdefault(result, factors)
         return result
 
     def product(self, factors: list[Factor]) -> Value:
-        if _axes_of(factors) not in self._large_spaces:
-            return self._chain(factors)
-        return self._grouped_product(self._dissolve(factors))
+        is_large = _axes_of(factors) in self._large_spaces
+        return (self._grouped_product if is_large else self._chain)(self._dissolve(factors))
 
     def _grouped_product(self, factors: list[Factor]) -> Value:
         axes = _axes_of(factors)
@@ -114,11 +131,6 @@ class Builder:
         if all(result is not factor.value for factor in factors):
             self._factors.setdefault(result, factors)
         return result
-
-    def negative(self, value: Value) -> Value:
-        if value in self._dissolvable:
-            return self.product([Factor(value), Factor(self.literal(-1.0))])
-        return self.apply("negative", value)
 
     # Sums
 

@@ -25,7 +25,7 @@ def holder(value: Value) -> Value:
 
 
 def _reads(value: Value) -> list[Value]:
-    if value.op in ("mean", "variance", "center"):
+    if value.inputs and value.inputs[-1].op == "moments":
         return []
     return [holder(operand) for operand in value.inputs]
 

@@ -11,7 +11,7 @@ from normc_codegen.axes import Axes, among, merge_axes, union, volume
 from normc_codegen.placement import Placed, place, with_layout
 from normc_codegen.schedule import Role, Storage, Value, View, Write, maximal
 from normc_ir import ops
-from normc_ir.composites import center, variance
+from normc_ir.composites import center, mean_residual, variance
 from normc_ir.graph import Graph, walk
 from normc_ir.node import OPS, Family, Node
 from normc_ir.passes import open_composites, optimize
@@ -20,6 +20,7 @@ from normc_ir.preconditions import nonempty_axes
 from normc_ir.sizes import product, quotient
 from normc_ir.types import DType, bool_, f32, f64
 
+_MOMENTS = (center, variance, mean_residual)
 _IDENTITIES = (ops.retype, ops.stop_gradient, ops.checked_eps)
 _ABSORB_PRODUCTS = (ops.multiply, ops.divide, ops.square, ops.negative, ops.sum_, ops.mean)
 
@@ -59,7 +60,7 @@ def _needs_float64(graph: Graph, values: list[Value]) -> bool:
     float32 = np.finfo(np.float32)
     literals = (abs(value.detail) for value in values if value.op == "literal")
     return (
-        any(node.dtype == f64 for node in graph.outputs)
+        f64 in graph.precisions
         or any(map(computes_in_float64, graph.nodes))
         or any(0 < x < float(float32.tiny) or float(float32.max) < x < math.inf for x in literals)
     )
@@ -123,7 +124,7 @@ class _Lowering:
         """
         if placed.reloaded:
             return None
-        if placed.node.op in (center, variance):
+        if placed.node.op in _MOMENTS:
             return self.source[placed.inputs[0]], self.reduced(placed)
         if placed.node.op is ops.subtract:
             x, axes = self.averaged(placed.inputs[1])
@@ -185,21 +186,38 @@ class _Lowering:
         if placed.reloaded or not inputs:
             return build.load(View(self.stored(self.behind_reshapes(placed)), self.layout(placed)))
         if placed in self.centerings:
-            return self.moment(
-                "variance" if node.op is variance else "center", *self.centerings[placed]
-            )
+            return self.moment(node, *self.centerings[placed])
         if node.op is ops.mean and self.averaged(placed) in self.centered:
-            return self.moment("mean", *self.averaged(placed))
+            return self.moment(node, *self.averaged(placed))
         if _is_reduction(placed):
             return self.reduction(placed, inputs[0])
         return self.elementwise(node, inputs)
 
-    def moment(self, which: str, of: Placed, axes: Axes) -> Value:
+    def moment(self, node: Node, of: Placed, axes: Axes) -> Value:
         x, build = self.values[of], self.build
-        if not (axes := among(axes, x.axes)):
-            return x if which == "mean" else build.apply("subtract", x, x)  # zero, or NaN
-        moments = build.make("moments", x, detail=axes)
-        return build.make(which, x, moments) if which == "center" else build.make(which, moments)
+        if axes := among(axes, x.axes):
+            moments = build.make("moments", x, detail=axes)
+            if node.op is variance:
+                return build.make("variance", moments)
+            if node.op in (center, ops.subtract):
+                return build.make("center", x, moments)
+            pivot, drift = build.make("pivot", moments), build.make("drift", moments)
+        elif node.op in (ops.mean, mean_residual):
+            pivot, drift = x, build.literal(0.0)
+        else:
+            return build.apply("subtract", x, x)  # zero, or NaN
+        mean = build.apply("add", pivot, drift)
+        if node.op is ops.mean:
+            return mean
+        return build.apply(
+            "add", build.apply("subtract", pivot, self.rounded(mean, node.dtype)), drift
+        )
+
+    def rounded(self, x: Value, dtype: DType) -> Value:
+        if x.op != "literal":
+            return self.build.make("round", x, detail=dtype)
+        with np.errstate(all="ignore"):
+            return self.build.literal(float(np.array(x.detail).astype(dtype.dtype)))
 
     def reduction(self, placed: Placed, x: Value) -> Value:
         node, build = placed.node, self.build
@@ -225,7 +243,7 @@ class _Lowering:
         if op in (ops.multiply, ops.divide):
             return build.product([Factor(x), Factor(inputs[1], op is ops.divide)])
         if op is ops.negative:
-            return build.negative(x)
+            return build.product([Factor(x), Factor(build.literal(-1.0))])
         if op is ops.clip:
             for name, bound, idle in (
                 ("maximum", inputs[1], -math.inf),
@@ -244,13 +262,9 @@ class _Lowering:
             )
         if not node.dtype.is_float:
             return build.apply("not_equal", x, build.literal(0.0), is_bool=True)
-        if x.op == "literal":
-            with np.errstate(all="ignore"):
-                return build.literal(float(np.array(x.detail).astype(node.dtype.dtype)))
-        return build.make("round", x, detail=node.dtype)
+        return self.rounded(x, node.dtype)
 
 
 def lower(graph: Graph) -> Lowered:
-    with_rules = (center, variance)
-    opened = open_composites(graph, [op for op in OPS.values() if op not in with_rules])
+    opened = open_composites(graph, [op for op in OPS.values() if op not in _MOMENTS])
     return _Lowering(optimize(opened), graph).run()

@@ -126,7 +126,12 @@ class BlockWriter:
     @property
     def array_count(self) -> int:
         """How many block-sized arrays the function touches, NumPy's own temporaries included."""
-        large = sum(view.axes in self.step.spaces for view in self.parameters.arrays)
+        # Where rows are cut, a parameter's block can be as large as the data's.
+        cut_rows = [space[-1:] for space in self.step.spaces if among(space[-1:], self.step.cut)]
+        large = sum(
+            view.axes in self.step.spaces or view.axes[-1:] in cut_rows
+            for view in self.parameters.arrays
+        )
         makes_temporary = any(
             value.op == "round"
             or (
@@ -299,11 +304,7 @@ class BlockWriter:
                 count,
             )
 
-        def named(op: str) -> str:
-            readers = (v for v in self.step.values if v.op == op and v.inputs[0] is value)
-            return self.context.names.get(next(readers, value), op)
-
-        mean = self.assign(named("mean"), average(x), value.axes)
+        mean = self.assign("mean", average(x), value.axes)
         if value in self.buffers:
             centered = Expression(self.buffer_names[self.buffers[value]])
             spread = expand(mean, value.axes, space)
@@ -315,7 +316,10 @@ class BlockWriter:
             centered = self.assign(
                 "centered", operator("-", x, expand(mean, value.axes, space)), space
             )
-        variance = self.assign(named("variance"), average(centered, centered), value.axes)
+        variance = self.assign("variance", average(centered, centered), value.axes)
+        statistics = {"pivot": mean, "variance": variance, "center": centered}
+        if is_mean_used := any(v.op == "drift" and v.inputs[0] is value for v in self.step.values):
+            statistics["drift"] = self.assign("correction", call("np.zeros_like", mean), ())
         drift = self.assign("drift", mean, ())
         self.lines += [
             f"while off_center({drift.text}, {variance.text}):  # rare: centre again",
@@ -323,7 +327,7 @@ class BlockWriter:
             f"    {centered.text} -= {expand(drift, value.axes, space).text}",
             f"    {variance.text} = {average(centered, centered).text}",
         ]
-        if any(v.op == "mean" and v.inputs[0] is value for v in self.step.values):
-            self.lines.append(f"    {mean.text} = {mean.text} + {drift.text}")
-        self.statistics[value] = {"mean": mean, "variance": variance, "center": centered}
+        if is_mean_used:
+            self.lines.append(f"    {statistics['drift'].text} += {drift.text}")
+        self.statistics[value] = statistics
         return centered

@@ -63,9 +63,8 @@ class Value:
     - load (a View), literal (a float or bool), size (a Dim);
     - number: a bool as 0 or 1; round (a DType): an explicit cast;
     - sum (axes): of one input, or of the product of two; max and min (axes);
-    - moments (axes): accurate statistics of its input x, read by mean(moments),
-      variance(moments) and center(x, moments);
-    - correct: its first input minus its second, a correction that is nearly always zero.
+    - moments (axes): accurate statistics of its input x, read by center(x, moments),
+      variance(moments), and pivot(moments) and drift(moments), whose sum is the mean.
     """
 
     op: str

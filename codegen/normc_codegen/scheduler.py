@@ -117,7 +117,8 @@ class _Planner:
             settling=Settling(views[0].storage, views[1].storage, views[2].storage, axes),
         )
         return {
-            "mean": build.apply("add", pivot, drift),
+            "pivot": pivot,
+            "drift": drift,
             "variance": variance,
             "center": build.make("correct", offset, drift),
         }

@@ -3,12 +3,13 @@
 A consumer that has its own rule for one applies it, and any other opens the body.
 """
 
+import attrs
 import numpy as np
 
 from normc_ir import ops, shape_rules
 from normc_ir.errors import ArgumentError, DTypeError
 from normc_ir.node import Family, Node, Op, register
-from normc_ir.types import Array, TensorType
+from normc_ir.types import Array, DType, TensorType, f64
 
 Axes = tuple[int, ...]
 
@@ -57,6 +58,32 @@ variance = register(
         body=lambda x, axes: ops.mean(ops.square(center(x, axes=axes)), axes=axes),
     )
 )
+
+
+def _residual_type(x: TensorType, axes: Axes, dtype: DType) -> TensorType:
+    return TensorType(x.dtype, shape_rules.reduction("mean_residual")(x, axes).shape)
+
+
+def _residual_body(x: Node, axes: Axes, dtype: DType) -> Node:
+    rounded = ops.cast(ops.mean(x, axes=axes).retyped(f64), dtype=dtype)
+    return ops.mean(x - rounded.spread(x.shape), axes=axes)
+
+
+# What the mean loses when it is stored in `dtype`. The stored mean carries the whole derivative.
+mean_residual = register(
+    Op(
+        "mean_residual",
+        Family.COMPOSITE,
+        1,
+        _residual_type,
+        params=("axes", "dtype"),
+        partials=(None,),
+        body=_residual_body,
+    )
+)
+
+# A subtraction whose second input is nearly always zero, so a kernel may look before it sweeps.
+correct = register(attrs.evolve(ops.subtract, name="correct", symbol=None))
 
 
 def _standardize_type(x: TensorType, eps: TensorType, axes: Axes, statistic: str) -> TensorType:

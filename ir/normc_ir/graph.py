@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
 import attrs
@@ -11,6 +11,7 @@ from normc_ir import ops
 from normc_ir.errors import GraphError
 from normc_ir.node import OPS, Node
 from normc_ir.sizes import Dim, Size, quotient, symbols_of
+from normc_ir.types import DType
 
 
 class HasInputs(Protocol):
@@ -67,6 +68,16 @@ class Graph:
     @property
     def input_names(self) -> tuple[str, ...]:
         return tuple(str(node.name) for node in self.inputs)
+
+    @property
+    def precisions(self) -> tuple[DType, ...]:
+        """The type whose accuracy each output has. A `retype` only widens the room to store it."""
+        return tuple(
+            node.inputs[0].dtype
+            if node.op is ops.retype and node.dtype.holds(node.inputs[0].dtype)
+            else node.dtype
+            for node in self.outputs
+        )
 
     @property
     def size_sources(self) -> list[SizeSource]:
@@ -150,6 +161,12 @@ def rewrite(graph: Graph, rule: Callable[[Node], Node]) -> Graph:
     """Apply `rule` to every node, inputs first. Nodes that fall out of use are dropped."""
     new = rewrite_nodes(graph.nodes, rule)
     return Graph(graph.name, [new[n] for n in graph.inputs], [new[n] for n in graph.outputs])
+
+
+def inline(outputs: Sequence[Node], operands: dict[Node, Node]) -> list[Node]:
+    """`outputs`, computed from other values in place of some inputs."""
+    new = rewrite_nodes(walk(outputs), lambda node: operands.get(node, node))
+    return [new[node] for node in outputs]
 
 
 def inherit_hints(new: Node, old: Node) -> Node:

@@ -1,5 +1,6 @@
 """normc: write a normalization program once; run, print, check and compile it."""
 
+from normc import layers
 from normc.checking import Report, check
 from normc.functions import abs_ as abs
 from normc.functions import (
@@ -44,6 +45,7 @@ from normc.functions import (
 from normc.functions import max_ as max
 from normc.functions import min_ as min
 from normc.functions import sum_ as sum
+from normc.gradients import grad
 from normc.jitting import jit
 from normc.kernel import Kernel
 from normc.kernel import compile_graph as compile
@@ -59,6 +61,7 @@ from normc.programs import (
 )
 from normc.tensor import Tensor
 from normc.tracing import trace
+from normc_ir.derivatives import jvp, vjp, vjp_pair
 from normc_ir.errors import (
     ArgumentError,
     AxisError,
@@ -112,14 +115,17 @@ __all__ = [
     "f16",
     "f32",
     "f64",
+    "grad",
     "greater",
     "greater_equal",
     "group_norm",
     "instance_norm",
     "interpret",
     "jit",
+    "jvp",
     "l2_normalize",
     "layer_norm",
+    "layers",
     "less",
     "less_equal",
     "log",
@@ -153,6 +159,8 @@ __all__ = [
     "trace",
     "transpose",
     "var",
+    "vjp",
+    "vjp_pair",
     "where",
 ]
 __version__ = "0.1.0"

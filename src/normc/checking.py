@@ -127,7 +127,7 @@ def _distance(got: Array, expected: Array) -> Array:
 
 def _conditioning(graph: Graph, arrays: list[Array], exact: list[Array], seed: int) -> list[Array]:
     """How far rounding inside the graph can move each output."""
-    work = f64 if any(node.dtype == f64 for node in graph.outputs) else f32
+    work = f64 if f64 in graph.precisions else f32
     rng = np.random.default_rng(seed)
     spreads = [np.zeros(value.shape) for value in exact]
     for trial in range(_TRIALS):
@@ -142,11 +142,11 @@ def _worst(got: Array, exact: Array, dtype: DType, slack: Array | float, case: s
     if not got.size:
         return OutputError()
     # A result beyond its type's range rightly becomes infinite.
-    error = np.minimum(_distance(got, exact), _distance(got, exact.astype(dtype.dtype)))
+    error = np.minimum(_distance(got, exact), _distance(got, exact.astype(got.dtype)))
     reference = np.nan_to_num(exact.astype(np.float64), posinf=0, neginf=0)
     allowed = np.asarray(tolerance(reference, dtype) + slack)
     for nudged in exact - allowed, exact + allowed:
-        error = np.where(np.isinf(got) & (got == nudged.astype(dtype.dtype)), 0, error)
+        error = np.where(np.isinf(got) & (got == nudged.astype(got.dtype)), 0, error)
     index = np.unravel_index(np.argmax(np.where(np.isinf(allowed), -1, error / allowed)), got.shape)
     place = tuple(map(int, index))
     return OutputError(
@@ -183,8 +183,8 @@ def _compare(kernel: Kernel, case: Case, exact: Any, seed: int) -> list[OutputEr
         return f"the kernel returned {got}, expected {declared}"
 
     def worst(slacks: list[Any]) -> list[OutputError]:
-        rows = zip(results, exact, graph.outputs, slacks, strict=True)
-        return [_worst(y, ref, node.dtype, slack, case.label) for y, ref, node, slack in rows]
+        rows = zip(results, exact, graph.precisions, slacks, strict=True)
+        return [_worst(y, ref, dtype, slack, case.label) for y, ref, dtype, slack in rows]
 
     errors = worst([0.0] * len(exact))
     if all(error.ok for error in errors):

@@ -84,12 +84,12 @@ class Jitted:
             raise DTypeError(f"jit: function must be callable, got {function!r}")
         check_target(target)
         if isinstance(function, Jitted):
-            symbolic_axes, array_names = function._symbolic_axes, function._array_names
+            symbolic_axes, array_names = function.symbolic_axes, function._array_names
             function = function.function
         functools.update_wrapper(self, function, updated=())
         self.function: Callable[..., Any] = function
         self.target = target
-        self._symbolic_axes: SymbolicAxes = symbolic_axes
+        self.symbolic_axes: SymbolicAxes = symbolic_axes
         self._array_names: Collection[str] | None = array_names
         self._captures: Captures | None = None
         self._shortcuts: dict[Hashable, _Shortcut] = {}
@@ -211,7 +211,7 @@ class Jitted:
 
     def _signatures(self, values: dict[str, Any]) -> Iterator[tuple[tuple[str, Any], ...]]:
         """The types to try: all the symbolic sizes, then the batch alone, then none."""
-        wanted = self._symbolic_axes(values)
+        wanted = self.symbolic_axes(values)
         for limit in (None, 1, 0):
             symbols: dict[tuple[int, int], str] = {}
             signature: list[tuple[str, Any]] = []

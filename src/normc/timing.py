@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from normc_ir import ops
-from normc_ir.composites import center, standardize, variance
+from normc_ir.composites import center, mean_residual, standardize, variance
 from normc_ir.graph import Graph
 from normc_ir.interpreter import concrete_params
 from normc_ir.node import Family, Node
@@ -42,7 +42,7 @@ def _plain_step(node: Node, sizes: Mapping[str, int]) -> Callable[..., Any]:
 
 def op_by_op(graph: Graph, sizes: Mapping[str, int]) -> Callable[..., list[Array]]:
     """The graph as one whole-array NumPy call per op, in the graph's own types."""
-    graph = open_composites(open_composites(graph, [standardize]), [center])
+    graph = open_composites(open_composites(graph, [standardize, mean_residual]), [center])
     steps = [(node, _plain_step(node, sizes)) for node in graph.nodes[len(graph.inputs) :]]
     last_use = {operand: node for node, _ in steps for operand in node.inputs}
     last_use |= {node: node for node in graph.outputs}

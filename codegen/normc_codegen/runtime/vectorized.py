@@ -105,7 +105,11 @@ def row_sum(x: Array, weights: Array | None = None, axes: int = 1) -> Any:
     if n <= RUN:
         return np.vecdot(x, ONES[:n] if weights is None else weights)
     whole, runs = n - n % RUN, (n // RUN, RUN)
-    w = ONES.astype(x.dtype) if weights is None else weights[..., :whole].reshape(weights.shape[:-1] + runs)
+    w = (
+        ONES.astype(x.dtype)
+        if weights is None
+        else weights[..., :whole].reshape(weights.shape[:-1] + runs)
+    )
     total = np.vecdot(x[..., :whole].reshape(x.shape[:-1] + runs), w).sum(-1)
     if whole < n:
         total += row_sum(x[..., whole:], None if weights is None else weights[..., whole:])

@@ -33,6 +33,16 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
             sub.add_argument(
                 "arguments", nargs="*", default=[], metavar="NAME=VALUE", help=_ARGUMENT_HELP
             )
+            modes = sub.add_mutually_exclusive_group()
+            modes.add_argument(
+                "--jvp", action="store_true", help="the program's forward derivative"
+            )
+            modes.add_argument(
+                "--vjp", action="store_true", help="the program's reverse derivative"
+            )
+            sub.add_argument(
+                "--wrt", metavar="x,gamma", help="the inputs to differentiate by; default: all"
+            )
         if name in ("emit", "check", "run", "bench"):
             sub.add_argument("--target", choices=TARGETS, default="numpy", help="default: numpy")
         if name in ("ir", "emit"):

@@ -7,7 +7,7 @@ import numpy as np
 
 from normc import checking
 from normc.cli.array_files import check_destination, write_arrays
-from normc.cli.program import Program, load_program
+from normc.cli.program import Program, load_program, read_arguments
 from normc.files import write_text
 from normc.kernel import compile_graph
 from normc.programs import PROGRAMS
@@ -16,6 +16,7 @@ from normc.timing import op_by_op, seconds_per_call
 from normc.tracing import signature_text
 from normc_codegen.scheduler import schedule
 from normc_codegen.source import Namespace
+from normc_ir.derivatives import GRADIENT, TANGENT, jvp, vjp
 from normc_ir.errors import ArgumentError
 from normc_ir.graph import Graph
 from normc_ir.interpreter import bind_arguments
@@ -32,7 +33,18 @@ def natural(text: str) -> int:
 
 
 def _program(options: argparse.Namespace) -> Program:
-    return load_program(options.program, options.arguments)
+    values = read_arguments(options.arguments)
+    if not (options.jvp or options.vjp):
+        if options.wrt is not None:
+            raise ArgumentError("--wrt needs --jvp or --vjp")
+        return load_program(options.program, values)
+    seeds = {
+        name: values.pop(name) for name in list(values) if name.startswith((TANGENT, GRADIENT))
+    }
+    program = load_program(options.program, values)
+    wrt = None if options.wrt is None else [name.strip() for name in options.wrt.split(",")]
+    graph = (jvp if options.jvp else vjp)(program.graph, wrt)
+    return Program(graph, program.given | seeds)
 
 
 def _show(text: str, path: str | None) -> int:

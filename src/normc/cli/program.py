@@ -134,8 +134,7 @@ def _stored(path: str, values: dict[str, Any]) -> Program:
     return Program(graph, values)
 
 
-def load_program(source: str, words: Sequence[str]) -> Program:
-    values = read_arguments(words)
+def load_program(source: str, values: dict[str, Any]) -> Program:
     if source in PROGRAMS:
         return _traced(PROGRAMS[source], values)
     path, _, name = (source, "", "") if source.endswith(".py") else source.rpartition(":")
