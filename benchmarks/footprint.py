@@ -45,9 +45,8 @@ def main():
             scratch_megabytes(kernel, x, *others, out=out),
             scratch_megabytes(kernel, huge, *others),
         ]
-        print(
-            f"| {case}{', vjp' * case.training} | {' | '.join(f'{figure:.1f}' for figure in figures)} |"
-        )
+        cells = " | ".join(f"{figure:.1f}" for figure in figures)
+        print(f"| {case}{', vjp' * case.training} | {cells} |")
 
 
 if __name__ == "__main__":

@@ -81,6 +81,16 @@ class _Program:
             dims.insert(axis, 1)
         return x.reshape(dims)
 
+    def matmul(self, x, pool):
+        other = self.rng.choice(pool)
+        if x.ndim and isinstance(x.shape[-1], int) and self.rng.random() < 0.5:
+            other = np.array(
+                [[self.rng.uniform(-1, 1) for _ in range(3)] for _ in range(x.shape[-1])], x.dtype
+            )
+        elif other.ndim > 1:
+            other = other.swapaxes(-1, -2)
+        return x @ other
+
     def broadcast(self, x, pool):
         return nc.broadcast_to(x, (self.rng.choice([2, 3]), *x.shape))
 
@@ -90,6 +100,7 @@ class _Program:
     def run(self, inputs, steps):
         moves = [self.unary] * 3 + [self.binary] * 8 + [self.reduce] * 3 + [self.reshape] * 2
         moves += [
+            self.matmul,
             self.center,
             self.norm,
             self.transpose,

@@ -123,3 +123,17 @@ def test_derivatives(normc):
     normc("run rms_norm data.npz grad_y=x.npy --vjp -o gradients.npz")
     with np.load("gradients.npz") as gradients:
         np.testing.assert_allclose(gradients["grad_gamma"], (X * nc.rms_norm(X)).sum(0), rtol=1e-5)
+
+
+def test_bounds(normc):
+    np.savez("boxes.npz", x_lo=X, x_hi=X + 0.1, left=X[::-1], right_lo=X, right_hi=X + 1)
+    assert "second: greatest width" in normc("bounds layer_norm boxes.npz eps=0.1 -o out.npz")
+    box, right = nc.bounds.Box(X, X + 0.1), nc.bounds.Box(X, X + 1)
+    expected = nc.bounds.layer_norm(box, X[::-1], right, None, eps=0.1)
+    with np.load("out.npz") as found:
+        np.testing.assert_allclose(
+            [found["value_lo"], found["second_hi"]], [expected.value.lo, expected.second.hi]
+        )
+    assert "h_value" in normc("bounds mine.py:pair x=x.npy -o out.npz")
+    assert "both x_lo and x_hi" in normc("bounds layer_norm x_lo=x.npy -o out.npz", status=2)
+    assert "must be positive" in normc("bounds layer_norm x=x.npy eps=0 -o out.npz", status=2)

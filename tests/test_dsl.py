@@ -23,6 +23,7 @@ np.linalg.norm(x, np.inf, 1); x.reshape(-1, 2, 2); np.reshape(x, (x.shape[0], -1
 x.T; x.transpose(1, 0, 2); np.moveaxis(x, 0, -1); x.swapaxes(0, 1); np.expand_dims(x, (0, -1))
 x[None]; x[:, None]; x[..., None, :]; x[None].squeeze(0); nc.broadcast_to(v, x.shape)
 np.zeros_like(x)
+x @ v; v @ v; x @ x.swapaxes(1, 2); v @ x.swapaxes(1, 2); x @ np.ones((4, 2))
 x / x.shape[0]; x * (x.shape[0] - 1); x * x.shape[0] ** -0.5; x / np.sqrt(x.shape[0]); x / x.size
 """
 

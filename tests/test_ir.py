@@ -49,6 +49,7 @@ def test_sizes_are_products():
 def test_every_op_is_complete(op):
     assert op is ops.input_ or op.evaluate or op.body
     assert len(op.partials) == op.arity or (op.family is Family.COMPOSITE and op.body)
+    assert op.interval or op.body or op.family is Family.LEAF
     assert len(op.transposes) in (0, op.arity)
 
 

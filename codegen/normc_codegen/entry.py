@@ -278,6 +278,9 @@ class EntryWriter:
             v: n for v, n in context.views.items() if v.storage.role is not Role.TEMPORARY
         }
         for step in plan.passes:
+            if step.is_matmul:
+                lines += self.matmul(step)
+                continue
             lines += self.make_temporaries(step)
             lines += self.view_lines([*step.loads, *(write.view for write in step.writes)])
             extent = context.shape(axis.size for axis in step.cut)
@@ -293,6 +296,13 @@ class EntryWriter:
             else:
                 lines += self.run_pass(step, extent, depth)
         return lines
+
+    def matmul(self, step: Pass) -> list[str]:
+        context, (write,) = self.context, step.writes
+        lines = self.view_lines(step.loads)
+        operands = ", ".join(context.views[value.detail] for value in write.value.inputs)
+        result = context.storage(write.view.storage)
+        return [*lines, f"{result} = matmul({operands}, {dtype_name(self.schedule.work)})"]
 
     def copy(self, step: Pass, extent: str, depth: int) -> list[str]:
         """A lone copy needs no blocks. Several may swap arrays in place, and so need staging."""

@@ -7,7 +7,7 @@ import attrs
 import numpy as np
 
 from normc_codegen.algebra import Builder, Factor
-from normc_codegen.axes import Axes, among, merge_axes, union, volume
+from normc_codegen.axes import Axes, Axis, among, merge_axes, union, volume
 from normc_codegen.placement import Placed, place, with_layout
 from normc_codegen.schedule import Role, Storage, Value, View, Write, maximal
 from normc_ir import ops
@@ -49,6 +49,10 @@ def _is_reduction(placed: Placed) -> bool:
     return not placed.reloaded and placed.node.op.family in (Family.REDUCTION, Family.COMPOSITE)
 
 
+def _is_matmul(placed: Placed) -> bool:
+    return not placed.reloaded and placed.node.op is ops.matmul
+
+
 def _needs_float64(graph: Graph, values: list[Value]) -> bool:
     def computes_in_float64(node: Node) -> bool:
         if node.op.family is Family.VIEW or node.op is ops.retype:
@@ -76,12 +80,11 @@ class _Lowering:
             self.source[placed] = (
                 self.source[placed.inputs[0]] if _is_transparent(placed) else placed
             )
-        self.spilled = {
-            behind: with_layout(behind)
-            for placed in self.order
-            if placed.reloaded and (behind := self.behind_reshapes(placed)).inputs
-        }
-        in_memory = [p for p in self.order if p.reloaded or not p.inputs]
+        read_back = [self.behind_reshapes(placed) for placed in self.order if placed.reloaded]
+        products = [placed for placed in self.order if _is_matmul(placed)]
+        read_back += [self.matrix(operand)[0] for placed in products for operand in placed.inputs]
+        self.spilled = {p: with_layout(p) for p in read_back if p.inputs and not _is_matmul(p)}
+        in_memory = [p for p in self.order if p.reloaded or not p.inputs] + products
         self.axis = merge_axes(
             [placed.axes() for placed in (*in_memory, *self.results, *self.spilled.values())],
             [p.inputs[0].axes(p.node.params["axes"]) for p in self.order if _is_reduction(p)],
@@ -102,6 +105,25 @@ class _Lowering:
         while placed.reloaded or placed.node.op is ops.reshape:
             placed = placed.inputs[0]
         return placed
+
+    def matrix(self, placed: Placed) -> tuple[Placed, Axes]:
+        """The array behind an operand of matmul, and its layout. A transpose needs no copy."""
+        node, order = placed.node, range(len(placed.node.shape))
+        axes = [Axis(position, node.shape[position]) for position in order]
+        if node.op is ops.transpose and not placed.reloaded:
+            placed, axes = placed.inputs[0], [axes[node.params["axes"].index(i)] for i in order]
+        return self.behind_reshapes(placed), tuple(axes)
+
+    def matmul(self, placed: Placed) -> Value:
+        build, node = self.build, placed.node
+        operands = (
+            build.load(View(self.stored(x), axes)) for x, axes in map(self.matrix, placed.inputs)
+        )
+        value = build.make("matmul", *operands)
+        storage = Storage(node.name or "product", f64[node.shape], Role.TEMPORARY)
+        axes = tuple(Axis(position, dim) for position, dim in enumerate(node.shape))
+        self.spills[placed] = Write(View(storage, axes), value)
+        return build.load(View(storage, self.layout(placed)))
 
     def layout(self, placed: Placed, dims: tuple[int, ...] | None = None) -> Axes:
         known = (self.axis[axis] for axis in placed.axes(dims) if axis in self.axis)
@@ -185,6 +207,8 @@ class _Lowering:
             return build.literal(node.params["value"].item())
         if placed.reloaded or not inputs:
             return build.load(View(self.stored(self.behind_reshapes(placed)), self.layout(placed)))
+        if _is_matmul(placed):
+            return self.matmul(placed)
         if placed in self.centerings:
             return self.moment(node, *self.centerings[placed])
         if node.op is ops.mean and self.averaged(placed) in self.centered:

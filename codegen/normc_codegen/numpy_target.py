@@ -27,7 +27,9 @@ class _Emitter:
     def emit(self) -> Emitted:
         passes = [step for plan in self.schedule.plans for step in plan.passes]
         guarded = self.schedule.work == f32 and all(
-            w.value.op != "load" and not w.accumulates for step in passes for w in step.writes
+            w.value.op not in ("load", "matmul") and not w.accumulates
+            for step in passes
+            for w in step.writes
         )
         entry = EntryWriter(self.context, self.run_pass).function(quiet=not guarded)
         return self.module.render([entry, *self.functions])

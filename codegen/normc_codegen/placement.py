@@ -175,12 +175,13 @@ def _place_elementwise(node: Node, inputs: list[Placed]) -> Placed:
 
 
 def _place(node: Node, inputs: list[Placed]) -> Placed:
-    if node.shape.size == 0:
+    is_matmul = node.op.family is Family.MATMUL
+    if node.shape.size == 0 or (is_matmul and node.inputs[0].shape.size == 0):
         return Placed(
             constant(0, node.dtype).spread(node.shape), (_place(constant(0, node.dtype), []),), None
         )
-    if node.op.family is Family.LEAF:
-        placed = Placed(node, (), _fresh_layout(node.shape))
+    if node.op.family is Family.LEAF or is_matmul:
+        placed = Placed(node, tuple(inputs), _fresh_layout(node.shape))
     elif node.op.family is Family.VIEW:
         placed = _place_view(node, inputs[0])
     elif node.op.family is Family.ELEMENTWISE:

@@ -62,6 +62,7 @@ class Value:
 
     - load (a View), literal (a float or bool), size (a Dim);
     - number: a bool as 0 or 1; round (a DType): an explicit cast;
+    - matmul: of two whole arrays, in a pass of its own; their views have axes of their own;
     - sum (axes): of one input, or of the product of two; max and min (axes);
     - moments (axes): accurate statistics of its input x, read by center(x, moments),
       variance(moments), and pivot(moments) and drift(moments), whose sum is the mean.
@@ -120,6 +121,15 @@ class Pass:
     @property
     def loads(self) -> list[View]:
         return [value.detail for value in self.values if value.op == "load"]
+
+    @property
+    def is_matmul(self) -> bool:
+        return self.writes[0].value.op == "matmul"
+
+    @property
+    def stands_alone(self) -> bool:
+        """Whether no other work may join this pass."""
+        return self.is_matmul or self.settling is not None
 
     @property
     def stores(self) -> list[Write]:
@@ -202,7 +212,7 @@ class Schedule:
 
     def _lines(self) -> Iterator[str]:
         passes = [step for plan in self.plans for step in plan.passes]
-        axes = union(*(space for step in passes for space in step.spaces))
+        axes = union(*(space for step in passes if not step.is_matmul for space in step.spaces))
         yield f"schedule of {self.graph.name}, computed in {self.work}"
         yield "axes: " + (", ".join(f"{axis} < {axis.size}" for axis in axes) or "none")
         for plan in self.plans:
@@ -214,6 +224,10 @@ class Schedule:
 
 
 def _pass_lines(step: Pass) -> Iterator[str]:
+    if step.is_matmul:
+        operands = (value.detail.storage.name for value in step.writes[0].value.inputs)
+        yield f"{step.writes[0].view.storage.name} <- matmul({', '.join(operands)})"
+        return
     repeat = f", until {step.settling.pivot.name} settles" if step.settling else ""
     yield (
         f"pass in blocks of {list(step.cut)}" if step.cut else "pass in one block"

@@ -138,11 +138,11 @@ class _Planner:
             writer.update((write.view.storage, job) for write in job.writes)
             if job.settling:
                 writer[job.settling.pivot] = job
-            else:
+            if not job.stands_alone:
                 occupied[job.cut].add(level[job])
         deadline = dict.fromkeys(self.jobs, len(self.jobs))
         for job in reversed(self.jobs):
-            if not job.settling:
+            if not job.stands_alone:
                 level[job] = max(other for other in occupied[job.cut] if other <= deadline[job])
             for earlier in needs[job]:
                 deadline[earlier] = min(deadline[earlier], level[job] - 1)
@@ -152,7 +152,7 @@ class _Planner:
         level = self.levels()
         peers: dict[tuple[int, object], list[Pass]] = defaultdict(list)
         for job in sorted(self.jobs, key=level.__getitem__):
-            peers[level[job], job if job.settling else job.cut].append(job)
+            peers[level[job], job if job.stands_alone else job.cut].append(job)
         return tuple(step for jobs in peers.values() for step in _fuse(jobs))
 
 
@@ -188,9 +188,10 @@ def _largest(sizes: list[Dim]) -> tuple[Dim, ...]:
 def schedule(graph: Graph) -> Schedule:
     """Plan how to compute a graph."""
     lowered = lower(graph)
-    values = walk(write.value for write in lowered.writes)
-    spaces = maximal([item.space for item in lowered.writes] + [value.space for value in values])
-    by_rows = _choose_cut(spaces, _row_axes(lowered.writes, values))
+    writes = [write for write in lowered.writes if write.value.op != "matmul"]
+    values = walk(write.value for write in writes)
+    spaces = maximal([write.space for write in writes] + [value.space for value in values])
+    by_rows = _choose_cut(spaces, _row_axes(writes, values))
     rows = [volume(without(space, by_rows)) for space in spaces]
     unsure = _largest([row for row in rows if not is_at_most(row, ROW_LIMIT)])
     plans = []

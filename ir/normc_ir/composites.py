@@ -6,7 +6,7 @@ A consumer that has its own rule for one applies it, and any other opens the bod
 import attrs
 import numpy as np
 
-from normc_ir import ops, shape_rules
+from normc_ir import interval_rules, ops, shape_rules
 from normc_ir.errors import ArgumentError, DTypeError
 from normc_ir.node import Family, Node, Op, register
 from normc_ir.types import Array, DType, TensorType, f64
@@ -42,6 +42,7 @@ center = register(
         _center_twice,
         params=("axes",),
         partials=(lambda t, y, x: _center_body(t, **y.params),),
+        interval=interval_rules.center,
         body=_center_body,
     )
 )

@@ -66,7 +66,7 @@ def _prepare(transform: str, graph: Graph, wrt: Wrt) -> tuple[Graph, list[Node]]
     return opened, [floats[name] for name in names]  # type: ignore[index]
 
 
-def _push_forward(nodes: Iterable[Node], tangents: dict[Node, Node]) -> None:
+def push_forward(nodes: Iterable[Node], tangents: dict[Node, Node]) -> None:
     """Add the tangent of every node that has one; a missing tangent is zero."""
     for node in nodes:
         shares = [
@@ -101,7 +101,7 @@ def _transpose(seeds: list[tuple[Node, Node]], sources: list[Node]) -> dict[Node
 def _pull_back(graph: Graph, wrt: list[Node], cotangents: list[Node]) -> list[Node]:
     tangents = {node: placeholder(TANGENT, node.type) for node in wrt}
     sources = list(tangents.values())
-    _push_forward(graph.nodes, tangents)
+    push_forward(graph.nodes, tangents)
     pairs = zip(_float_outputs(graph), cotangents, strict=True)
     found = _transpose([(tangents[y], ct) for y, ct in pairs if y in tangents], sources)
     return [
@@ -120,7 +120,7 @@ def jvp(graph: Graph, wrt: Wrt = None) -> Graph:
     new = _NewInputs(graph)
     tangents = {node: new.like(node, f"{TANGENT}{node.name}") for node in chosen}
     inputs = [*graph.inputs, *tangents.values()]
-    _push_forward(graph.nodes, tangents)
+    push_forward(graph.nodes, tangents)
     results = [
         _named(tangents.get(y) or y.full(0), TANGENT + _output_name(y))
         for y in _float_outputs(graph)

@@ -13,6 +13,7 @@ _COLORS = {
     Family.ELEMENTWISE: "#ffffff",
     Family.REDUCTION: "#fde68a",
     Family.VIEW: "#f3f4f6",
+    Family.MATMUL: "#ddd6fe",
     Family.COMPOSITE: "#fbcfe8",
 }
 

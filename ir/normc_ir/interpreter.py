@@ -26,6 +26,30 @@ def argument_rule(graph: Graph, node: Node) -> str:
     return f"{graph.name}: {node.name} must be {node.type}"
 
 
+def _read_sizes(graph: Graph, values: Sequence[Any]) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for source in graph.size_sources:
+        length = size_of(values[source.input], source.axis)
+        sizes[source.symbol] = length // max(resolve(source.divisor, sizes), 1)
+    return sizes
+
+
+def _refuse_empty_axes(graph: Graph, sizes: Sizes) -> None:
+    for dims, shape in nonempty_axes(graph):
+        if any(resolve(dim, sizes) == 0 for dim in dims):
+            raise ShapeError(empty_axis_message(graph.name, str(shape), list(map(str, dims))))
+
+
+def bind_shapes(graph: Graph, shapes: Sequence[tuple[int, ...]]) -> dict[str, int]:
+    """Check the shapes of a call alone, and return the value of each symbol."""
+    sizes = _read_sizes(graph, [np.broadcast_to(False, shape) for shape in shapes])
+    for node, shape in zip(graph.inputs, shapes, strict=True):
+        if shape != node.shape.resolve(sizes):
+            raise ShapeError(f"{argument_rule(graph, node)}, got shape {shape}")
+    _refuse_empty_axes(graph, sizes)
+    return sizes
+
+
 def bind_arguments(graph: Graph, values: Sequence[Any]) -> tuple[list[Array], dict[str, int]]:
     """Check a call. Return its arguments as clean arrays, and the value of each symbol."""
     if len(values) != len(graph.inputs):
@@ -33,11 +57,8 @@ def bind_arguments(graph: Graph, values: Sequence[Any]) -> tuple[list[Array], di
             f"{graph.name} takes {len(graph.inputs)} arguments "
             f"({', '.join(graph.input_names)}), got {len(values)}"
         )
-    sizes: dict[str, int] = {}
+    sizes = _read_sizes(graph, values)
     try:
-        for source in graph.size_sources:
-            length = size_of(values[source.input], source.axis)
-            sizes[source.symbol] = length // max(resolve(source.divisor, sizes), 1)
         arrays = [
             argument(value, node.dtype.dtype, node.shape.resolve(sizes), argument_rule(graph, node))
             for node, value in zip(graph.inputs, values, strict=True)
@@ -46,9 +67,7 @@ def bind_arguments(graph: Graph, values: Sequence[Any]) -> tuple[list[Array], di
             check_eps(arrays[index], f"{graph.name}: {graph.input_names[index]}")
     except (ValueError, TypeError) as error:
         raise from_builtin(error) from None
-    for dims, shape in nonempty_axes(graph):
-        if any(resolve(dim, sizes) == 0 for dim in dims):
-            raise ShapeError(empty_axis_message(graph.name, str(shape), list(map(str, dims))))
+    _refuse_empty_axes(graph, sizes)
     return arrays, sizes
 
 

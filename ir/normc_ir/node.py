@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 
 from normc_ir.errors import GraphError
+from normc_ir.intervals import Interval
 from normc_ir.sizes import Shape
 from normc_ir.types import DType, TensorType, as_dtype, bool_
 
@@ -25,6 +26,7 @@ class Family(enum.Enum):
     ELEMENTWISE = enum.auto()
     REDUCTION = enum.auto()
     VIEW = enum.auto()
+    MATMUL = enum.auto()
     COMPOSITE = enum.auto()
 
 
@@ -42,6 +44,7 @@ class Op:
     exact: bool = False  # adds no rounding error
     partials: tuple[Partial | None, ...] = ()  # one per input; None where no derivative flows
     transposes: tuple[Partial | None, ...] = ()  # the same for cotangents, for linear ops
+    interval: Callable[..., Interval] | None = None  # as `evaluate`, but on intervals
     body: Callable[..., Node] | None = None  # a definition from other ops: (*inputs, **params)
 
     def __repr__(self) -> str:

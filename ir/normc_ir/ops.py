@@ -4,12 +4,15 @@ An op that has a NumPy ufunc is named after it; the emitters rely on that. In a 
 `t` is a tangent or cotangent, `y` is the node itself, and the node's inputs follow.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from normc_ir import interval_rules as rules
 from normc_ir import shape_rules
+from normc_ir.intervals import Interval
 from normc_ir.node import Family, Node, Op, Partial, register
 from normc_ir.sizes import Shape, product
 from normc_ir.types import Array, DType, f64
@@ -60,8 +63,8 @@ def _linear(name: str, *partials: Partial | None, **fields: Any) -> Op:
     return _elementwise(name, *partials, transposes=partials, **fields)
 
 
-def _predicate(name: str, takes: str, symbol: str | None = None) -> Op:
-    return _elementwise(name, takes=takes, gives_bool=True, symbol=symbol, exact=True)
+def _predicate(name: str, takes: str, symbol: str | None = None, **fields: Any) -> Op:
+    return _elementwise(name, takes=takes, gives_bool=True, symbol=symbol, exact=True, **fields)
 
 
 def _only_if(condition: Node, t: Node) -> Node:
@@ -92,46 +95,63 @@ def _change_type(name: str, **fields: Any) -> Op:
     )
 
 
-negative = _linear("negative", lambda t, y, x: -t, symbol="-", exact=True)
-add = _linear("add", lambda t, y, a, b: t, lambda t, y, a, b: t, symbol="+")
-subtract = _linear("subtract", lambda t, y, a, b: t, lambda t, y, a, b: -t, symbol="-")
-multiply = _linear("multiply", lambda t, y, a, b: t * b, lambda t, y, a, b: t * a, symbol="*")
+negative = _linear("negative", lambda t, y, x: -t, symbol="-", exact=True, interval=operator.neg)
+add = _linear("add", lambda t, y, a, b: t, lambda t, y, a, b: t, symbol="+", interval=rules.add)
+subtract = _linear(
+    "subtract",
+    lambda t, y, a, b: t,
+    lambda t, y, a, b: -t,
+    symbol="-",
+    interval=lambda a, b: rules.add(a, -b),
+)
+multiply = _linear(
+    "multiply",
+    lambda t, y, a, b: t * b,
+    lambda t, y, a, b: t * a,
+    symbol="*",
+    interval=operator.mul,
+)
 divide = _elementwise(
     "divide",
     lambda t, y, a, b: t / b,
     lambda t, y, a, b: -(t / b * y),
     transposes=(lambda t, y, a, b: t / b, None),
     symbol="/",
+    interval=operator.truediv,
 )
-square = _elementwise("square", lambda t, y, x: t * x * 2)
-sqrt = _elementwise("sqrt", lambda t, y, x: t * 0.5 / y)
-exp = _elementwise("exp", lambda t, y, x: t * y)
-log = _elementwise("log", lambda t, y, x: t / x)
-tanh = _elementwise("tanh", lambda t, y, x: t * (1 - square(y)))
+square = _elementwise("square", lambda t, y, x: t * x * 2, interval=Interval.square)
+sqrt = _elementwise("sqrt", lambda t, y, x: t * 0.5 / y, interval=Interval.sqrt)
+exp = _elementwise("exp", lambda t, y, x: t * y, interval=rules.exp)
+log = _elementwise("log", lambda t, y, x: t / x, interval=rules.log)
+tanh = _elementwise("tanh", lambda t, y, x: t * (1 - square(y)), interval=rules.tanh)
 sigmoid = _elementwise(
     "sigmoid",
     lambda t, y, x: t * (y * (1 - y)),
     evaluate=lambda x: 1 / (1 + np.exp(-x)),
     body=lambda x: 1 / (1 + exp(-x)),
+    interval=rules.sigmoid,
 )
 power: Op = _elementwise(
     "power",
     lambda t, y, a, b: t * _unless(equal(b, b.full(0)), b * power(a, b - 1)),
     lambda t, y, a, b: t * (y * log(where(equal(a, a.full(0)), a.full(1), a))),
+    interval=rules.power,
 )
-abs_ = _elementwise("abs", lambda t, y, x: t * sign(x), exact=True)
-sign: Op = _elementwise("sign", None, exact=True)
+abs_ = _elementwise("abs", lambda t, y, x: t * sign(x), exact=True, interval=abs)
+sign: Op = _elementwise("sign", None, exact=True, interval=rules.sign)
 maximum = _elementwise(
     "maximum",
     lambda t, y, a, b: _if_greater(t, a, b),
     lambda t, y, a, b: _if_greater(t, b, a),
     exact=True,
+    interval=rules.maximum,
 )
 minimum = _elementwise(
     "minimum",
     lambda t, y, a, b: _if_greater(t, b, a),
     lambda t, y, a, b: _if_greater(t, a, b),
     exact=True,
+    interval=rules.minimum,
 )
 clip = _elementwise(
     "clip",
@@ -139,6 +159,7 @@ clip = _elementwise(
     lambda t, y, x, low, high: _only_if(logical_and(x < low, less_equal(low, high)), t),
     lambda t, y, x, low, high: _only_if(high < maximum(x, low), t),
     exact=True,
+    interval=lambda x, low, high: rules.minimum(rules.maximum(x, low), high),
 )
 where: Op = _linear(
     "where",
@@ -147,19 +168,34 @@ where: Op = _linear(
     lambda t, y, condition, a, b: _unless(condition, t),
     takes="baa",
     exact=True,
+    interval=rules.where,
 )
-less = _predicate("less", "ff", "<")
-less_equal: Op = _predicate("less_equal", "ff", "<=")
-equal: Op = _predicate("equal", "aa", "==")
-not_equal = _predicate("not_equal", "aa", "!=")
-logical_and: Op = _predicate("logical_and", "bb", "&")
-logical_or = _predicate("logical_or", "bb", "|")
-logical_not = _predicate("logical_not", "b")
-cast = _change_type("cast", takes="a", evaluate=_cast)
-retype = _change_type("retype", infer=shape_rules.retype, evaluate=lambda x, dtype: x, exact=True)
-stop_gradient = _elementwise("stop_gradient", None, takes="a", evaluate=np.asarray, exact=True)
+less = _predicate("less", "ff", "<", interval=rules.less)
+less_equal: Op = _predicate(
+    "less_equal", "ff", "<=", interval=lambda a, b: rules.logical_not(rules.less(b, a))
+)
+equal: Op = _predicate("equal", "aa", "==", interval=rules.equal)
+not_equal = _predicate(
+    "not_equal", "aa", "!=", interval=lambda a, b: rules.logical_not(rules.equal(a, b))
+)
+logical_and: Op = _predicate("logical_and", "bb", "&", interval=rules.minimum)
+logical_or = _predicate("logical_or", "bb", "|", interval=rules.maximum)
+logical_not = _predicate("logical_not", "b", interval=rules.logical_not)
+cast = _change_type("cast", takes="a", evaluate=_cast, interval=rules.cast)
+retype = _change_type(
+    "retype",
+    infer=shape_rules.retype,
+    evaluate=lambda x, dtype: x,
+    exact=True,
+    interval=lambda x, dtype: x,
+)
+stop_gradient = _elementwise(
+    "stop_gradient", None, takes="a", evaluate=np.asarray, exact=True, interval=Interval.of
+)
 # The identity on an input that serves as eps; it makes a call refuse a bad value.
-checked_eps = _linear("checked_eps", lambda t, y, x: t, evaluate=np.asarray, exact=True)
+checked_eps = _linear(
+    "checked_eps", lambda t, y, x: t, evaluate=np.asarray, exact=True, interval=Interval.of
+)
 
 
 # Reductions
@@ -171,6 +207,7 @@ def _same_op(t: Node, y: Node, x: Node) -> Node:
 
 def _reduction(name: str, evaluate: Callable[..., Array], partial: Partial, **fields: Any) -> Op:
     infer = shape_rules.reduction(name)
+    fields.setdefault("interval", rules.ordered(evaluate))
     return register(
         Op(name, Family.REDUCTION, 1, infer, evaluate, ("axes",), partials=(partial,), **fields)
     )
@@ -197,15 +234,20 @@ def count(x: Node, axes: tuple[int, ...], like: Node) -> Node:
 
 def _shared_among_ties(t: Node, y: Node, x: Node) -> Node:
     ties = equal(x, y.spread(x.shape))
-    return sum_(_only_if(ties, t), **y.params) / sum_(ties.retyped(x.dtype), **y.params)
+    return sum_(_only_if(ties, t), **y.params) / maximum(
+        sum_(ties.retyped(x.dtype), **y.params), y.full(1)
+    )
 
 
-sum_ = _reduction("sum", _sum, _same_op, transposes=(lambda t, y, x: t.spread(x.shape),))
+sum_ = _reduction(
+    "sum", _sum, _same_op, transposes=(lambda t, y, x: t.spread(x.shape),), interval=Interval.sum
+)
 mean = _reduction(
     "mean",
     _mean,
     _same_op,
     transposes=(lambda t, y, x: (t / count(x, y.params["axes"], t)).spread(x.shape),),
+    interval=Interval.mean,
 )
 max_ = _reduction(
     "max",
@@ -234,6 +276,7 @@ def _view(name: str, param: str, evaluate: Callable[..., Array], transposed: Par
             evaluate,
             params=(param,),
             exact=True,
+            interval=rules.ordered(evaluate),
             partials=(_same_op,),
             transposes=(transposed,),
         )
@@ -258,4 +301,29 @@ broadcast = _view(
     "shape",
     np.broadcast_to,
     lambda t, y, x: sum_(t, axes=stretched_axes(x.shape, y.shape)),
+)
+
+
+# The matrix product
+
+
+def _swapped(x: Node) -> Node:
+    *batch, rows, columns = range(len(x.shape))
+    return transpose(x, axes=(*batch, columns, rows))
+
+
+matmul: Op = register(
+    Op(
+        "matmul",
+        Family.MATMUL,
+        2,
+        shape_rules.matmul,
+        np.matmul,
+        partials=(lambda t, y, a, b: matmul(t, b), lambda t, y, a, b: matmul(a, t)),
+        transposes=(
+            lambda t, y, a, b: matmul(t, _swapped(b)),
+            lambda t, y, a, b: matmul(_swapped(a), t),
+        ),
+        interval=operator.matmul,
+    )
 )

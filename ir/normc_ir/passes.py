@@ -70,7 +70,7 @@ def _fold(node: Node) -> Node:
     return folded.spread(node.shape) if exact else node
 
 
-def _simplify(node: Node) -> Node:
+def simplify(node: Node) -> Node:
     """Drop steps that do nothing. Each rewrite here is exact in floating point."""
     if not node.inputs:
         return node
@@ -139,4 +139,4 @@ def open_composites(graph: Graph, which: Collection[Op]) -> Graph:
 
 def optimize(graph: Graph) -> Graph:
     """Fold, simplify, recognise statistics, merge and drop dead code, in one walk."""
-    return rewrite(graph, merging(_fold, _simplify, recognize_statistic))
+    return rewrite(graph, merging(_fold, simplify, recognize_statistic))

@@ -3,10 +3,11 @@
 Matching is structural and assumes that common subexpressions were merged.
 """
 
-import math
+import functools
+import itertools
 
 from normc_ir import ops
-from normc_ir.composites import Axes, center, variance
+from normc_ir.composites import Axes, center, standardize, variance
 from normc_ir.graph import inherit_hints
 from normc_ir.node import Family, Node
 from normc_ir.sizes import Dim, product
@@ -45,11 +46,13 @@ def _equals_size(node: Node, dim: Dim) -> bool:
     return bool(node.params["of"] == dim) if node.op is ops.size else literal(node) == dim
 
 
-def _is_reciprocal(node: Node, dim: Dim) -> bool:
+def _is_reciprocal(node: Node, dim: Dim, exact: bool) -> bool:
     node = behind_views(node)
     if node.op is ops.divide:
         return literal(node.inputs[0]) == 1 and _equals_size(node.inputs[1], dim)
-    return isinstance(dim, int) and math.isclose((literal(node) or 0) * dim, 1, rel_tol=2**-52)
+    if not isinstance(dim, int) or (exact and dim.bit_count() != 1):
+        return False
+    return dim > 0 and literal(node) == 1 / dim
 
 
 def _squared(node: Node) -> Node | None:
@@ -59,11 +62,13 @@ def _squared(node: Node) -> Node | None:
     return None
 
 
-def _mean_from_sum(node: Node) -> Node | None:
+def _mean_from_sum(node: Node, exact: bool) -> Node | None:
     """`sum(x) / n` and `sum(x) * (1 / n)`."""
     if node.op not in (ops.divide, ops.multiply):
         return None
-    is_count = _equals_size if node.op is ops.divide else _is_reciprocal
+    is_count = (
+        _equals_size if node.op is ops.divide else functools.partial(_is_reciprocal, exact=exact)
+    )
     for total, scale in (node.inputs, node.inputs[::-1])[: 1 + (node.op is ops.multiply)]:
         total = _behind_reshapes(total)
         if total.op is ops.sum_:
@@ -120,9 +125,97 @@ def _variance_from_moments(node: Node) -> Node | None:
     return None
 
 
-def recognize_statistic(node: Node) -> Node:
-    """A rewrite rule that introduces `mean`, `center` and `variance`."""
-    for pattern in (_mean_from_sum, _centering, _variance_from_squares, _variance_from_moments):
+def recognize_statistic(node: Node, exact: bool = False) -> Node:
+    """A rewrite rule that introduces `mean`, `center` and `variance`.
+
+    With `exact`, a number such as `1 / 768`, which was rounded, does not count as a reciprocal.
+    """
+    for pattern in (
+        functools.partial(_mean_from_sum, exact=exact),
+        _centering,
+        _variance_from_squares,
+        _variance_from_moments,
+    ):
         if (match := pattern(node)) is not None:
             return inherit_hints(match, node)
+    return node
+
+
+def _factors(node: Node, depth: int) -> list[tuple[Node, bool]]:
+    """`node` as a product: each factor has its shape, and comes with whether it divides."""
+    if depth and node.op in (ops.multiply, ops.divide):
+        return _product(node, depth - 1, depth - 1)
+    if depth and node.op in (ops.broadcast, ops.reshape):
+        inner = _factors(node.inputs[0], depth - 1)
+        return (
+            [(node.with_inputs((x,)), divides) for x, divides in inner]
+            if inner[1:]
+            else [(node, False)]
+        )
+    return [(node, False)]
+
+
+def _product(node: Node, left_depth: int, right_depth: int) -> list[tuple[Node, bool]]:
+    left, right = _factors(node.inputs[0], left_depth), _factors(node.inputs[1], right_depth)
+    return left + [(x, divides != (node.op is ops.divide)) for x, divides in right]
+
+
+def _unclamped(node: Node) -> Node:
+    """A sum of squares is never negative, so clamping it at zero does nothing."""
+    node = _behind_reshapes(node)
+    if node.op is ops.maximum and 0 in map(literal, node.inputs):
+        return _behind_reshapes(node.inputs[literal(node.inputs[0]) == 0])
+    if node.op is ops.clip and [literal(x) for x in node.inputs[1:]] == [0, float("inf")]:
+        return _behind_reshapes(node.inputs[0])
+    return node
+
+
+def _norm_dividing_by(divisor: Node) -> Node | None:
+    """The `standardize` that has this divisor: the root of a statistic plus a scalar."""
+    kept = divisor.inputs[0] if divisor.op is ops.broadcast else divisor
+    root = _behind_reshapes(kept)
+    total = _behind_reshapes(root.inputs[0]) if root.op is ops.sqrt else root
+    if total is root or total.op is not ops.add:
+        return None
+    for statistic, eps in (total.inputs, total.inputs[::-1]):
+        statistic, eps = _unclamped(statistic), behind_views(eps)
+        if statistic.op is variance:
+            x, kind = statistic.inputs[0], "variance"
+        elif statistic.op in (ops.mean, ops.sum_) and (base := _squared(statistic.inputs[0])):
+            x, kind = base, f"{statistic.op}_square"
+        else:
+            continue
+        if not eps.shape and statistic.shape == kept.shape:
+            return standardize(x, eps, statistic=kind, **statistic.params)
+    return None
+
+
+def _is_numerator(node: Node, norm: Node) -> bool:
+    if norm.params["statistic"] != "variance":
+        return node is norm.inputs[0]
+    return (
+        node.op is center
+        and node.inputs[0] is norm.inputs[0]
+        and node.params["axes"] == norm.params["axes"]
+    )
+
+
+def recognize_norm(node: Node) -> Node:
+    """A rewrite rule that finds `standardize` among the factors of a product."""
+    if node.op not in (ops.multiply, ops.divide):
+        return node
+    # Shallow first: taking a numerator that is itself a product apart would hide it.
+    for left, right in itertools.product((0, 1, 2, 4), repeat=2):
+        factors = _product(node, left, right)
+        for divisor in (x for x, divides in factors if divides):
+            norm = _norm_dividing_by(divisor)
+            numerator = norm and next(
+                (x for x, divides in factors if not divides and _is_numerator(x, norm)), None
+            )
+            if norm and numerator:
+                factors.remove((divisor, True))
+                factors.remove((numerator, False))
+                for x, divides in factors:
+                    norm = norm if literal(x) == 1 else norm / x if divides else norm * x
+                return inherit_hints(norm, node)
     return node

@@ -69,3 +69,11 @@ def broadcast(x: TensorType, shape: Shape) -> TensorType:
     ):
         raise ShapeError(f"broadcast: shape {x.shape} does not broadcast to shape {shape}")
     return TensorType(x.dtype, shape)
+
+
+def matmul(a: TensorType, b: TensorType) -> TensorType:
+    if a.dtype != b.dtype or not a.dtype.is_float:
+        raise DTypeError(f"matmul: inputs must have one float dtype, got {a} and {b}")
+    if min(len(a.shape), len(b.shape)) < 2 or (*a.shape[:-2], a.shape[-1]) != b.shape[:-1]:
+        raise ShapeError(f"matmul: shapes must be [..., M, K] and [..., K, N], got {a} and {b}")
+    return a.dtype[(*a.shape[:-1], b.shape[-1])]

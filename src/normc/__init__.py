@@ -1,6 +1,6 @@
 """normc: write a normalization program once; run, print, check and compile it."""
 
-from normc import layers
+from normc import bounds, layers
 from normc.checking import Report, check
 from normc.functions import abs_ as abs
 from normc.functions import (
@@ -21,6 +21,7 @@ from normc.functions import (
     logical_not,
     logical_or,
     logical_xor,
+    matmul,
     maximum,
     mean,
     minimum,
@@ -104,6 +105,7 @@ __all__ = [
     "batch_norm_train_stats",
     "bf16",
     "bool_",
+    "bounds",
     "broadcast_to",
     "check",
     "clip",
@@ -133,6 +135,7 @@ __all__ = [
     "logical_not",
     "logical_or",
     "logical_xor",
+    "matmul",
     "max",
     "maximum",
     "mean",

@@ -98,6 +98,8 @@ def _rounding_noise(work: DType, rng: np.random.Generator, coherent: bool) -> Ob
         elif node.op in (ops.sum_, ops.mean):
             assert node.op.evaluate
             scale = node.op.evaluate(np.abs(operands[0]), **node.params)
+        elif node.op is ops.matmul:
+            scale = np.abs(operands[0]) @ np.abs(operands[1])
         elif node.op is center:
             scale = scale + scale.sum(node.params["axes"], keepdims=True) * _share(node, value)
         scale = scale * (_UNITS * 2.0**-work.precision)

@@ -303,6 +303,28 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     return _vector_norm(x, axis=axis, keepdims=keepdims, ord=ord)
 
 
+@bind(np.matmul)
+def matmul(x1: Any, x2: Any) -> Tensor:
+    nodes = [as_node(value, f"matmul: argument {i + 1}") for i, value in enumerate((x1, x2))]
+    dtype, (left, right) = common_dtype((x1, x2), nodes), (node.shape for node in nodes)
+    if not left or not right or left[-1] != right[-2:][0]:
+        raise ShapeError(
+            f"matmul: cannot multiply argument 1 of shape {left} by argument 2 of shape {right}"
+        )
+    a, b = (node.retyped(dtype) for node in nodes)
+    columns = right[-1:] if right[1:] else ()
+    if len(right) <= 2:  # one product, however many leading axes the left has
+        a, b = (
+            a.reshaped(Shape([product(left[:-1]), left[-1]])),
+            b.reshaped(Shape([right[0], product(columns)])),
+        )
+        return Tensor(ops.matmul(a, b).reshaped(Shape([*left[:-1], *columns])))
+    a = a if left[1:] else a.reshaped(Shape([1, *left]))
+    batch = common_shape("matmul", [constant(0.0).spread(Shape(x.shape[:-2])) for x in (a, b)])
+    result = ops.matmul(*(x.spread(Shape([*batch, *x.shape[-2:]])) for x in (a, b)))
+    return Tensor(result.reshaped(Shape([*batch, *left[-2:-1], *columns])))
+
+
 # Views
 
 

@@ -62,6 +62,16 @@ def deliver(result: Array, out: Any) -> Any:
     return out
 
 
+def matmul(a: Array, b: Array, dtype: np.dtype[Any]) -> Any:
+    """`a @ b` in `dtype`, or in float64 if some row of the result may have left its range."""
+    product = a.astype(dtype, copy=False) @ b.astype(dtype, copy=False)
+    # BLAS's own threads hide their floating-point flags, so look at the result.
+    peaks = np.abs(product).max(-1, initial=0)
+    if dtype == F64 or np.all((peaks > 1e-20) & (peaks < np.inf)):
+        return product
+    return a.astype(F64) @ b.astype(F64)
+
+
 def blocks(extent: tuple[int, ...], step: int) -> Iterator[tuple[slice, ...]]:
     """Slices that cover `extent` in memory order, at most `step` indices at a time."""
     per_axis = []

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from normc import __version__
+from normc.bounds.graphs import RULES
 from normc.cli import commands
 from normc.kernel import TARGETS
 from normc_ir.errors import NormcError
@@ -64,6 +65,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     command("bench", commands.bench).add_argument(
         "--size", action="append", default=[], metavar="N=512", help="a symbolic size's value"
     )
+    bounds = command("bounds", commands.bounds)
+    bounds.add_argument("-o", "--output", metavar="FILE", required=True, help="a .npz file")
+    bounds.add_argument("--method", choices=RULES, default="tight", help="default: tight")
     return parser, dict(subparsers.choices)
 
 

@@ -44,7 +44,7 @@ def read_array(name: str, source: str) -> Array:
 def check_destination(path: str, count: int) -> None:
     allowed = (".npy", ".npz") if count == 1 else (".npz",)
     if not path.lower().endswith(allowed):
-        outputs = f"{count} output{'s' * (count > 1)}"
+        outputs = "several arrays" if count > 1 else "one array"
         raise ArgumentError(
             f"--output must end in {' or '.join(allowed)} for {outputs}, got {path}"
         )

@@ -2,10 +2,14 @@
 
 import argparse
 import inspect
+from typing import Any
 
+import attrs
 import numpy as np
 
 from normc import checking
+from normc.bounds import Box, enclose, enclose_differentials
+from normc.bounds.graphs import DIRECTIONS
 from normc.cli.array_files import check_destination, write_arrays
 from normc.cli.program import Program, load_program, read_arguments
 from normc.files import write_text
@@ -17,7 +21,7 @@ from normc.tracing import signature_text
 from normc_codegen.scheduler import schedule
 from normc_codegen.source import Namespace
 from normc_ir.derivatives import GRADIENT, TANGENT, jvp, vjp
-from normc_ir.errors import ArgumentError
+from normc_ir.errors import ArgumentError, NormcError
 from normc_ir.graph import Graph
 from normc_ir.interpreter import bind_arguments
 from normc_ir.passes import optimize
@@ -32,8 +36,8 @@ def natural(text: str) -> int:
     return int(text)
 
 
-def _program(options: argparse.Namespace) -> Program:
-    values = read_arguments(options.arguments)
+def _program(options: argparse.Namespace, values: dict[str, Any] | None = None) -> Program:
+    values = read_arguments(options.arguments) if values is None else values
     if not (options.jvp or options.vjp):
         if options.wrt is not None:
             raise ArgumentError("--wrt needs --jvp or --vjp")
@@ -54,6 +58,11 @@ def _show(text: str, path: str | None) -> int:
     else:
         write_text(path, text)
     return 0
+
+
+def _output_names(graph: Graph) -> list[str]:
+    scope = Namespace()
+    return [scope.claim(node.name or "y") for node in graph.outputs]
 
 
 def list_programs(options: argparse.Namespace) -> int:
@@ -94,8 +103,7 @@ def run(options: argparse.Namespace) -> int:
     outputs = program.graph.outputs
     check_destination(options.output, len(outputs))
     results = compile_graph(program.graph, options.target)(*program.arrays())
-    scope = Namespace()
-    names = [scope.claim(node.name or "y") for node in outputs]
+    names = _output_names(program.graph)
     write_arrays(
         options.output, dict(zip(names, results if outputs[1:] else [results], strict=True))
     )
@@ -138,4 +146,47 @@ def bench(options: argparse.Namespace) -> int:
     print(f"{graph.name}({', '.join(shapes)})")
     print(f"  NumPy, op by op {plain * 1e6:12.1f} us")
     print(f"  {options.target} kernel    {fast * 1e6:12.1f} us   {plain / fast:.1f}x")
+    return 0
+
+
+def _take_boxes(values: dict[str, Any]) -> dict[str, Box]:
+    """Make a box of each pair x_lo and x_hi. The lower end stays behind as x, to give its type."""
+    boxes = {}
+    for name in dict.fromkeys(key[:-3] for key in values if key.endswith(("_lo", "_hi"))):
+        if name in values or not {f"{name}_lo", f"{name}_hi"} <= values.keys():
+            raise ArgumentError(f"give either {name}, or both {name}_lo and {name}_hi")
+        values[name] = values.pop(f"{name}_lo")
+        try:
+            boxes[name] = Box(values[name], values.pop(f"{name}_hi"))
+        except NormcError as error:
+            raise ArgumentError(f"{name}: {error}") from None
+    return boxes
+
+
+def bounds(options: argparse.Namespace) -> int:
+    """Enclose a program's value over boxes x_lo..x_hi and, given left, its differentials."""
+    values = read_arguments(options.arguments)
+    boxes = _take_boxes(values)
+    directions = {name: boxes.get(name, values.pop(name)) for name in DIRECTIONS if name in values}
+    if options.program in PROGRAMS and np.array_equal(values.get("eps"), 0):  # type: ignore[arg-type]
+        raise ArgumentError("eps must be positive, got 0")
+    check_destination(options.output, 2)
+    program = _program(options, values)
+    graph = program.graph
+    inputs = attrs.evolve(program, given=program.given | boxes).arrays()
+    if directions:
+        found = enclose_differentials(
+            graph, *inputs, method=options.method, **{"left": None} | directions
+        )
+    else:
+        found = enclose(graph, *inputs, method=options.method)
+    arrays = {}
+    for name, result in zip(
+        _output_names(graph), found if graph.outputs[1:] else [found], strict=True
+    ):
+        for part, box in (result._asdict() if directions else {"value": result}).items():
+            key = f"{name}_{part}" if graph.outputs[1:] else part
+            arrays |= {f"{key}_lo": box.lo, f"{key}_hi": box.hi}
+            print(f"{key}: greatest width {box.width.max(initial=0):.3g}")
+    write_arrays(options.output, arrays)
     return 0
