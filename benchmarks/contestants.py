@@ -75,6 +75,49 @@ def torch_eager(case):
     return torch_call(case, functools.partial(case.program.torch, torch.nn.functional))
 
 
+def torch_compile(case):
+    import torch
+
+    torch.compiler.reset()
+    function = functools.partial(case.program.torch, torch.nn.functional)
+    return torch_call(case, torch.compile(function, dynamic=False))
+
+
+def jax_jit(case):
+    import jax
+
+    def forward(*arrays):  # like the others, it takes half precision's statistics in float32
+        results = case.program.textbook(jax.numpy, *(x.astype("float32") for x in arrays))
+        return [y.astype(case.dtype) for y in as_list(results)]
+
+    def step(inputs, cotangents):
+        outputs, pull_back = jax.vjp(forward, *inputs)
+        return *outputs, *pull_back(cotangents)
+
+    arrays = jax.device_put(list(case.inputs().values()))
+    arguments = (arrays, jax.device_put(case.cotangents())) if case.training else arrays
+    compiled = jax.jit(step if case.training else forward)
+    return lambda: jax.block_until_ready(compiled(*arguments))
+
+
+def onnx_runtime(case):
+    import onnxruntime
+
+    from onnx_models import model_of
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = cores()
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(model_of(case).SerializeToString(), options)
+    return functools.partial(session.run, None, case.inputs())
+
+
+def plain_copy(case):
+    """The limit on one core: read the large inputs once, and write fresh outputs."""
+    large = [x for x in case.inputs().values() if x.shape == case.shape]
+    return lambda: [x.copy() for x in large]
+
+
 def reference(case):
     """The textbook formula in float64, with torch's gradients."""
     if not case.training:
@@ -89,5 +132,11 @@ CONTESTANTS = {
     "torch": torch_eager,
     "kernel": kernel,
     "direct": direct,
+    "numba": functools.partial(kernel, target="numba"),
+    "numba pair": functools.partial(saved_pair, target="numba"),
+    "torch.compile": torch_compile,
+    "JAX": jax_jit,
+    "onnxruntime": onnx_runtime,
+    "copy": plain_copy,
     "saved pair": saved_pair,
 }

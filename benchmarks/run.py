@@ -26,7 +26,14 @@ _NUMPY = (
     ["textbook", "torch", "kernel", "direct"],
     [("kernel", ["textbook"]), ("kernel", ["torch"]), ("direct", ["textbook"])],
 )
+_PEERS = ["torch", "torch.compile", "JAX", "onnxruntime"]
 SUITES = {
+    "numba": Suite(cases.FORWARD + cases.VARIED, [*_PEERS, "copy", "numba"], [("numba", _PEERS)]),
+    "numba-training": Suite(
+        cases.TRAINING,
+        [*_PEERS[:3], "numba", "numba pair"],
+        [("numba", _PEERS[:3]), ("numba pair", _PEERS[:3])],
+    ),
     "numpy": Suite(cases.FORWARD, *_NUMPY),
     "numpy-varied": Suite(cases.VARIED, *_NUMPY),
     "numpy-training": Suite(
@@ -55,9 +62,10 @@ def measure(contestant, chosen):
     """Runs in the contestant's own process."""
     times = {}
     for case in chosen:
-        if call := CONTESTANTS[contestant](case):
+        call = CONTESTANTS[contestant](case)
+        if contestant != "copy":
             check_results(case, call())
-            times[str(case)] = seconds_per_call(call)
+        times[str(case)] = seconds_per_call(call)
     return times
 
 
@@ -80,7 +88,7 @@ def print_table(suite, chosen, times):
         print("| " + " | ".join(cells) + " |")
 
     def microseconds(seconds):
-        return "n/a" if seconds is None else f"{seconds * 1e6:,.{1 if seconds < 1e-4 else 0}f}"
+        return f"{seconds * 1e6:,.{1 if seconds < 1e-4 else 0}f}"
 
     titles = [
         f"{ours} vs {peers[0] if len(peers) == 1 else 'fastest peer'}"
@@ -91,13 +99,13 @@ def print_table(suite, chosen, times):
     table = []
     for case in map(str, chosen):
         ratios = [
-            min(times[peer][case] for peer in peers if case in times[peer]) / times[ours][case]
+            min(times[peer][case] for peer in peers) / times[ours][case]
             for ours, peers in suite.ratios
         ]
         table.append(ratios)
         row(
             case,
-            *(microseconds(times[name].get(case)) for name in suite.contestants),
+            *(microseconds(times[name][case]) for name in suite.contestants),
             *(f"{r:.2f}x" for r in ratios),
         )
     for title, summary in ("Geometric mean", statistics.geometric_mean), ("Worst", min):

@@ -5,6 +5,13 @@ from normc.kernel import TARGETS
 from normc_codegen import numpy_target, scheduler
 
 
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NORMC_CACHE_DIR", str(tmp_path_factory.mktemp("machine_code")))
+        yield
+
+
 @pytest.fixture(params=TARGETS)
 def target(request):
     return request.param

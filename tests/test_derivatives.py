@@ -206,3 +206,13 @@ def test_bad_input():
 def test_training_with_a_users_norm_lowers_the_loss():
     losses = train_network.main()
     assert losses[-1] < losses[0] / 3
+
+
+@pytest.mark.parametrize("scale", [1, 1e30])
+def test_the_maximum_of_a_rounded_value_keeps_its_tie(scale, target, tiny_blocks):
+    graph = nc.vjp(nc.trace(lambda x, w: (x * w + 0.1).max(0), nc.f32["N", 6], nc.f32[6]))
+    x, w = normal(40, 6) * np.float32(scale), normal(6)
+    grad_x, _ = run(graph, x, w, np.full(6, scale, np.float32), target=target)
+    np.testing.assert_allclose(
+        grad_x, (np.arange(40)[:, None] == (x * w).argmax(0)) * w * scale, rtol=1e-6
+    )

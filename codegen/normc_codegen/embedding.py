@@ -9,52 +9,74 @@ import inspect
 import re
 from collections.abc import Iterable
 from types import ModuleType
+from typing import Literal
 
 import attrs
 
-from normc_codegen.source import wrapped
+from normc_codegen.source import indent, wrapped
 
 
 @attrs.frozen
 class Definition:
+    """What binds one global name. An import's text is its module, then any name taken from it."""
+
     name: str
+    kind: Literal["import", "constant", "code"]
     text: str
-    uses: frozenset[str]
-    is_function: bool
+    uses: frozenset[str] = frozenset()
 
 
 def global_names(node: ast.AST) -> frozenset[str]:
-    return frozenset(child.id for child in ast.walk(node) if isinstance(child, ast.Name))
+    """The names that code reads, less those that a function binds for itself."""
+    found = frozenset().union(*map(global_names, ast.iter_child_nodes(node)))
+    if isinstance(node, ast.FunctionDef):
+        inner = list(ast.walk(node))
+        bound = {n.id for n in inner if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+        return found - bound - {n.arg for n in inner if isinstance(n, ast.arg)}
+    return found | {node.id} if isinstance(node, ast.Name) else found
 
 
-def _without_annotations(node: ast.FunctionDef, lines: list[str]) -> list[str]:
+def _without_annotations(source: str) -> str:
     """Annotations name types that an emitted file does not import."""
-    for argument in ast.walk(node.args):
-        if isinstance(argument, ast.arg):
-            argument.annotation = None
-    node.returns = None
-    first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
-    body = next(i for i in range(node.lineno, node.body[0].lineno) if lines[i - 1].endswith(":"))
-    signature = wrapped(f"def {node.name}", ast.unparse(node.args).split(", "), ":", depth=0)
-    return [*lines[first - 1 : node.lineno - 1], *signature, *lines[body : node.end_lineno]]
+    lines = re.sub(r" +# type: ignore.*", "", source).splitlines()
+    typed = [
+        n for n in ast.walk(ast.parse(source)) if isinstance(n, ast.FunctionDef | ast.AnnAssign)
+    ]
+    for node in sorted(typed, key=lambda node: -node.lineno):
+        first, depth = node.lineno - 1, node.col_offset // 4
+        if isinstance(node, ast.AnnAssign):
+            lines[first] = lines[first].replace(f": {ast.unparse(node.annotation)} =", " =", 1)
+            continue
+        for argument in ast.walk(node.args):
+            if isinstance(argument, ast.arg):
+                argument.annotation = None
+        last = next(index for index in range(first, len(lines)) if lines[index].endswith(":"))
+        signature = wrapped(f"def {node.name}", ast.unparse(node.args).split(", "), ":", depth)
+        lines[first : last + 1] = indent(signature, depth)
+    return "\n".join(lines)
 
 
 @functools.cache
 def definitions(module: ModuleType) -> dict[str, Definition]:
-    """The top-level functions and constants of a module, in order."""
-    source = re.sub(r" +# type: ignore.*", "", inspect.getsource(module))
-    lines = source.splitlines()
-    found = {}
+    """The imports, constants, functions and classes of a module, in order."""
+    source = _without_annotations(inspect.getsource(module))
+    lines, found = source.splitlines(), []
     for node in ast.parse(source).body:
-        if isinstance(node, ast.FunctionDef):
-            name, text = node.name, _without_annotations(node, lines)
-        elif isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
-            name, text = node.targets[0].id, lines[node.lineno - 1 : node.end_lineno]
-        else:
-            continue
-        is_function = isinstance(node, ast.FunctionDef)
-        found[name] = Definition(name, "\n".join(text), global_names(node), is_function)
-    return found
+        first = min(part.lineno for part in [node, *getattr(node, "decorator_list", [])]) - 1
+        while first and lines[first - 1].startswith("#"):
+            first -= 1
+        text = "\n".join(lines[first : node.end_lineno])
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            found.append(Definition(node.name, "code", text, global_names(node)))
+        elif isinstance(node, ast.Assign):
+            found.append(
+                Definition(ast.unparse(node.targets[0]), "constant", text, global_names(node.value))
+            )
+        elif isinstance(node, ast.Import):
+            found += [Definition(a.asname or a.name, "import", ast.unparse(a)) for a in node.names]
+        elif isinstance(node, ast.ImportFrom) and not str(node.module).startswith("normc"):
+            found += [Definition(a.name, "import", f"{node.module}:{a.name}") for a in node.names]
+    return {definition.name: definition for definition in found}
 
 
 def needed(available: dict[str, Definition], used: Iterable[str]) -> list[Definition]:

@@ -7,7 +7,7 @@ import base64
 import textwrap
 from collections.abc import Callable, Iterable
 
-from normc_codegen.axes import Axes, among, volume
+from normc_codegen.axes import Axes, among, estimate, volume
 from normc_codegen.schedule import Pass, Plan, Role, Schedule, Storage, Value, View
 from normc_codegen.source import LINE_LENGTH, Namespace, indent, string, tuple_of, wrapped
 from normc_ir.preconditions import empty_axis_message, eps_inputs, nonempty_axes
@@ -16,6 +16,7 @@ from normc_ir.sizes import Dim, factor_of, symbols_of
 from normc_ir.types import DType
 
 _LONGEST_LISTED_CONSTANT = 1024
+_LARGE = 2**18  # elements, from which it matters where an output is placed
 _START = {"max": "-np.inf", "min": "np.inf"}
 
 
@@ -148,7 +149,7 @@ class EntryWriter:
         context, schedule = self.context, self.schedule
         parameters = [context.storage(storage) for storage in schedule.inputs]
         results = [context.storage(storage) for storage in schedule.outputs]
-        outs = [f"out[{index}]" for index in range(len(results))] if results[1:] else ["out"]
+        outs = [f"outs[{index}]" for index in range(len(results))] if results[1:] else ["out"]
         sections = [
             [*self.docstring(), *self.check_arguments()],
             [*self.make_outputs(outs), *self.make_views()],
@@ -208,7 +209,9 @@ class EntryWriter:
         context, schedule = self.context, self.schedule
         fresh, given = [], []
         if outs[1:]:
-            given.append(f"out = split_out(out, {len(outs)}, {string(f'{context.function}: out')})")
+            given.append(
+                f"outs = split_out(out, {len(outs)}, {string(f'{context.function}: out')})"
+            )
         for out, output in zip(outs, schedule.outputs, strict=True):
             name, type = context.storage(output), output.type
             fresh.append(
@@ -222,9 +225,15 @@ class EntryWriter:
                 inputs["may_be" if safe else "apart_from"].append(context.storage(input))
             overlaps = [f"{key}=[{', '.join(names)}]" for key, names in inputs.items() if names]
             given += wrapped(
-                f"{name} = output_array", [out, *self.expectation(out, output), *overlaps], depth=2
+                f"{name} = output_array",
+                [out, *self.expectation(out.replace("outs", "out"), output), *overlaps],
+                depth=2,
             )
-        return ["if out is None:", *indent(fresh), "else:", *indent(given)]
+        largest = max((output.type.shape.size for output in schedule.outputs), key=estimate)
+        if isinstance(largest, int) and largest >= _LARGE:
+            return given
+        is_small = "" if isinstance(largest, int) else f" and {context.dim(largest)} < {_LARGE}"
+        return [f"if out is None{is_small}:", *indent(fresh), "else:", *indent(given)]
 
     def deliver(self, results: list[str], outs: list[str]) -> list[str]:
         delivered = [f"deliver({result}, {out})" for result, out in zip(results, outs, strict=True)]

@@ -8,7 +8,7 @@ import numpy as np
 
 from normc_codegen.algebra import Builder, Factor
 from normc_codegen.axes import Axes, Axis, among, merge_axes, union, volume
-from normc_codegen.placement import Placed, place, with_layout
+from normc_codegen.placement import Placed, place, values_tested_for_ties, with_layout
 from normc_codegen.schedule import Role, Storage, Value, View, Write, maximal
 from normc_ir import ops
 from normc_ir.composites import center, mean_residual, variance
@@ -65,6 +65,7 @@ def _needs_float64(graph: Graph, values: list[Value]) -> bool:
     literals = (abs(value.detail) for value in values if value.op == "literal")
     return (
         f64 in graph.precisions
+        or bool(values_tested_for_ties(graph))  # so that no two passes differ in precision
         or any(map(computes_in_float64, graph.nodes))
         or any(0 < x < float(float32.tiny) or float(float32.max) < x < math.inf for x in literals)
     )

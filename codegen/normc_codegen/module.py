@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import sys
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -14,9 +15,11 @@ from normc_codegen.runtime import common
 from normc_codegen.schedule import Schedule
 from normc_ir import arguments
 
-_STANDARD_MODULES = ("base64", "itertools", "math")
-_PACKAGES = {"ml_dtypes": "ml_dtypes", "np": "numpy as np"}
-_BF16 = Definition("BF16", "BF16 = np.dtype(ml_dtypes.bfloat16)", frozenset({"ml_dtypes"}), False)
+_EXTRAS = [
+    Definition("base64", "import", "base64"),
+    Definition("ml_dtypes", "import", "ml_dtypes"),
+    Definition("BF16", "constant", "BF16 = np.dtype(ml_dtypes.bfloat16)", frozenset({"ml_dtypes"})),
+]
 
 
 @attrs.frozen
@@ -32,26 +35,41 @@ def _template() -> jinja2.Template:
     return environment.get_template("module.py.jinja")
 
 
+def _import_lines(imports: list[Definition], standard: bool) -> list[str]:
+    """The standard library's imports, or the others, in isort's order."""
+    names: dict[str, list[str]] = {}
+    plain = []
+    for module, _, name in sorted(
+        (d.text.partition(":") for d in imports), key=lambda p: (p[0], p[2].lower())
+    ):
+        if (module.partition(".")[0] in sys.stdlib_module_names) == standard:
+            if name:
+                names.setdefault(module, []).append(name)
+            else:
+                plain.append(f"import {module}")
+    return plain + [f"from {module} import {', '.join(taken)}" for module, taken in names.items()]
+
+
 class Module:
-    def __init__(self, schedule: Schedule, runtime: ModuleType, locals_used: Sequence[str]) -> None:
-        self.helpers = (
-            {"BF16": _BF16} | definitions(arguments) | definitions(common) | definitions(runtime)
-        )
-        reserved = [*self.helpers, *_STANDARD_MODULES, *_PACKAGES, *locals_used, "extent"]
-        self.context = Context(schedule, reserved)
+    def __init__(
+        self, schedule: Schedule, runtime: Sequence[ModuleType], locals_used: Sequence[str]
+    ) -> None:
+        self.helpers = {definition.name: definition for definition in _EXTRAS}
+        for module in arguments, common, *runtime:
+            self.helpers |= definitions(module)
+        self.context = Context(schedule, [*self.helpers, *locals_used, "extent", "outs"])
 
     def render(self, functions: Sequence[str]) -> Emitted:
         """`functions` starts with the entry function."""
         constants = self.context.constants
-        used = global_names(ast.parse("\n".join([*constants, *functions])))
-        helpers = needed(self.helpers, used)
-        used = used.union(*(helper.uses for helper in helpers))
+        used = needed(self.helpers, global_names(ast.parse("\n".join([*constants, *functions]))))
+        imports = [definition for definition in used if definition.kind == "import"]
         source = _template().render(
             name=self.context.function,
-            standard_modules=[name for name in _STANDARD_MODULES if name in used],
-            packages=[spelling for name, spelling in _PACKAGES.items() if name in used],
-            constants=[helper.text for helper in helpers if not helper.is_function] + constants,
+            standard_imports=_import_lines(imports, standard=True),
+            other_imports=_import_lines(imports, standard=False),
+            constants=[d.text for d in used if d.kind == "constant"] + constants,
             functions=functions,
-            helpers=[helper.text for helper in helpers if helper.is_function],
+            helpers=[d.text for d in used if d.kind == "code"],
         )
         return Emitted(self.context.function, source)

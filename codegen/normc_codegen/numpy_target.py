@@ -18,7 +18,7 @@ _CACHE_BYTES = (
 
 class _Emitter:
     def __init__(self, schedule: Schedule) -> None:
-        self.module = Module(schedule, vectorized, ["rows", "partial"])
+        self.module = Module(schedule, [vectorized], ["rows", "partial"])
         self.context = self.module.context
         self.schedule = schedule
         self.functions: list[str] = []

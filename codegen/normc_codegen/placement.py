@@ -14,6 +14,7 @@ import attrs
 from normc_ir import ops
 from normc_ir.graph import Graph
 from normc_ir.node import Family, Node, constant
+from normc_ir.patterns import behind_views, is_widening
 from normc_ir.sizes import Dim, Shape, product, quotient
 
 
@@ -195,9 +196,29 @@ def _place(node: Node, inputs: list[Placed]) -> Placed:
     return attrs.evolve(placed, layout=None) if node.shape.size == 1 else placed
 
 
+def values_tested_for_ties(graph: Graph) -> set[Node]:
+    """Rounded values that are compared with their own maximum, as its derivative does.
+
+    Computed twice they might differ in the last bit and lose the tie, so they go through memory.
+    """
+    rounded: set[Node] = set()
+    tested: set[Node] = set()
+    for node in graph.nodes:
+        is_exact = node.op.exact or not node.inputs or is_widening(node)
+        if node.dtype.is_float and not (is_exact and rounded.isdisjoint(node.inputs)):
+            rounded.add(node)
+        if node.op.family is Family.ELEMENTWISE and not node.dtype.is_float:
+            extremes = [x for x in map(behind_views, node.inputs) if x.op in (ops.max_, ops.min_)]
+            tested |= {extreme.inputs[0] for extreme in extremes} & set(node.inputs)
+    return tested & rounded
+
+
 def place(graph: Graph) -> list[Placed]:
     """The graph's outputs, with axes."""
     placed: dict[Node, Placed] = {}
+    pinned = values_tested_for_ties(graph)
     for node in graph.nodes:
         placed[node] = _place(node, [placed[operand] for operand in node.inputs])
+        if node in pinned and placed[node].layout is not None:
+            placed[node] = _reload(node, placed[node])
     return [with_layout(placed[node]) for node in graph.outputs]

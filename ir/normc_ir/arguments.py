@@ -22,7 +22,10 @@ def size_of(value: Any, axis: int) -> int:
 
 def argument(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...], rule: str) -> Array:
     """`value` as a contiguous array of this dtype and shape. `rule` opens the error if not."""
-    if type(value) is not np.ndarray or value.dtype is not dtype:
+    if type(value) is np.ndarray and value.dtype is dtype:
+        if value.shape == shape and value.flags.c_contiguous:
+            return value
+    else:
         if isinstance(value, np.ma.MaskedArray):
             raise TypeError(f"{rule}, got a masked array, whose mask would be lost")
         try:

@@ -6,18 +6,12 @@ from typing import Any
 import attrs
 import numpy as np
 
+from normc.conditioning import conditioning, distance, tolerance
 from normc.kernel import Kernel
 from normc.samples import Case, sample_cases
-from normc_ir import ops
-from normc_ir.composites import center
 from normc_ir.errors import DTypeError, ShapeError
-from normc_ir.graph import Graph
-from normc_ir.interpreter import Observer, bind_arguments, evaluate
-from normc_ir.node import Node
-from normc_ir.types import Array, DType, f16, f32, f64
-
-_TRIALS = 10
-_UNITS = 8  # of rounding error that each op of a kernel may make
+from normc_ir.interpreter import bind_arguments, evaluate
+from normc_ir.types import Array, DType
 
 
 @attrs.frozen
@@ -70,81 +64,11 @@ class Report:
         return "\n  ".join([head, *lines, *self.faults])
 
 
-def _last_place(values: Array, dtype: DType) -> Array:
-    """One unit in the last place."""
-    smallest_normal = 2.0**-14 if dtype == f16 else 2.0**-126
-    exponent = np.frexp(np.maximum(np.abs(values), smallest_normal))[1]
-    return np.asarray(np.ldexp(1.0, exponent - dtype.precision))
-
-
-def tolerance(reference: Array, dtype: DType) -> Array:
-    """The error that the accuracy contract allows in a norm of an input."""
-    allowed: Array = (1e-12 if dtype == f64 else 1e-5) * (1 + np.abs(reference))
-    return allowed + _last_place(reference, dtype) if 0 < dtype.precision < 24 else allowed
-
-
-def _rounding_noise(work: DType, rng: np.random.Generator, coherent: bool) -> Observer:
-    """Disturbs each value by as much as a kernel that works in `work` may round it.
-
-    Equal numbers round alike, so `coherent` moves all the elements of a value the same way.
-    """
-
-    def disturb(node: Node, operands: list[Array], value: Array) -> Array:
-        if node.op.exact or not node.dtype.is_float:
-            return value
-        scale = np.abs(value)
-        if not operands:
-            scale = scale * (value != value.astype(work.dtype))
-        elif node.op in (ops.sum_, ops.mean):
-            assert node.op.evaluate
-            scale = node.op.evaluate(np.abs(operands[0]), **node.params)
-        elif node.op is ops.matmul:
-            scale = np.abs(operands[0]) @ np.abs(operands[1])
-        elif node.op is center:
-            scale = scale + scale.sum(node.params["axes"], keepdims=True) * _share(node, value)
-        scale = scale * (_UNITS * 2.0**-work.precision)
-        if node.op is ops.cast:
-            is_rounded_twice = node.inputs[0].inputs and node.inputs[0].dtype.is_float
-            scale = _last_place(value, node.dtype) * bool(is_rounded_twice)
-        noise = rng.choice([-1.0, 1.0], () if coherent else value.shape) * rng.uniform(
-            0.5, 1, value.shape
-        )
-        return np.where(np.isfinite(value + scale), value + noise * scale, value)
-
-    return disturb
-
-
-def _share(node: Node, value: Array) -> float:
-    return 1 / max(int(np.prod([value.shape[axis] for axis in node.params["axes"]])), 1)
-
-
-def _distance(got: Array, expected: Array) -> Array:
-    """NaN matches NaN or an infinity: which of them a formula gives depends on its grouping."""
-    got, expected = np.asarray(got, np.float64), np.asarray(expected, np.float64)
-    neither_finite = ~np.isfinite(got) & ~np.isfinite(expected) & (got != -expected)
-    return np.where(
-        neither_finite, 0, np.nan_to_num(np.abs(got - expected), nan=np.inf, posinf=np.inf)
-    )
-
-
-def _conditioning(graph: Graph, arrays: list[Array], exact: list[Array], seed: int) -> list[Array]:
-    """How far rounding inside the graph can move each output."""
-    work = f64 if f64 in graph.precisions else f32
-    rng = np.random.default_rng(seed)
-    spreads = [np.zeros(value.shape) for value in exact]
-    for trial in range(_TRIALS):
-        noise = _rounding_noise(work, rng, coherent=trial % 2 == 1)
-        disturbed = evaluate(graph, arrays, graph.outputs, noise)
-        for spread, value, reference in zip(spreads, disturbed, exact, strict=True):
-            np.maximum(spread, 2 * _distance(value, reference), out=spread)
-    return spreads
-
-
 def _worst(got: Array, exact: Array, dtype: DType, slack: Array | float, case: str) -> OutputError:
     if not got.size:
         return OutputError()
     # A result beyond its type's range rightly becomes infinite.
-    error = np.minimum(_distance(got, exact), _distance(got, exact.astype(got.dtype)))
+    error = np.minimum(distance(got, exact), distance(got, exact.astype(got.dtype)))
     reference = np.nan_to_num(exact.astype(np.float64), posinf=0, neginf=0)
     allowed = np.asarray(tolerance(reference, dtype) + slack)
     for nudged in exact - allowed, exact + allowed:
@@ -191,7 +115,7 @@ def _compare(kernel: Kernel, case: Case, exact: Any, seed: int) -> list[OutputEr
     errors = worst([0.0] * len(exact))
     if all(error.ok for error in errors):
         return errors
-    return worst(_conditioning(graph, case.arrays, exact, seed))
+    return worst(conditioning(graph, case.arrays, seed))
 
 
 def check(kernel: Kernel, /, *arrays: Any, seed: int = 0) -> Report:

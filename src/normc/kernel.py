@@ -9,27 +9,38 @@ from typing import Any
 
 from normc.files import write_text
 from normc.locations import located
+from normc_codegen.module import Emitted
 from normc_codegen.numpy_target import emit_numpy
 from normc_codegen.scheduler import schedule
-from normc_ir.errors import ArgumentError, DTypeError, from_builtin
+from normc_ir.errors import ArgumentError, DTypeError, from_builtin, import_extra
 from normc_ir.graph import Graph
 
-TARGETS = {"numpy": emit_numpy}
+TARGETS = ("numpy", "numba")
 _serial_numbers = itertools.count(1)
 
 
 def check_target(target: str) -> None:
     if not isinstance(target, str) or target not in TARGETS:
         raise ArgumentError(f"target must be one of {', '.join(TARGETS)}, got {target!r}")
+    if target == "numba":
+        import_extra("numba", 'target="numba"')
+
+
+def _emit(graph: Graph, target: str) -> Emitted:
+    if target == "numpy":
+        return emit_numpy(schedule(graph))
+    from normc_codegen.numba_target import emit_numba  # which imports Numba
+
+    return emit_numba(schedule(graph))
 
 
 def _load(source: str, name: str) -> Callable[..., Any]:
     filename = f"<normc kernel {next(_serial_numbers)}: {name}>"
+    # Tracebacks and profilers show the emitted lines for as long as the function lives.
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     namespace: dict[str, Any] = {"__name__": "normc.kernel"}
     exec(compile(source, filename, "exec"), namespace)
     function: Callable[..., Any] = namespace[name]
-    # Tracebacks and profilers show the emitted lines for as long as the function lives.
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     weakref.finalize(function, linecache.cache.pop, filename, None)
     return function
 
@@ -67,5 +78,5 @@ def compile_graph(graph: Graph, target: str = "numpy") -> Kernel:
     if not isinstance(graph, Graph):
         raise DTypeError(f"compile: graph must come from trace or parse, got {graph!r}")
     check_target(target)
-    emitted = TARGETS[target](schedule(graph))
+    emitted = _emit(graph, target)
     return Kernel(graph, target, emitted.name, emitted.source)

@@ -1,7 +1,12 @@
 """Helpers for the entry function of every target."""
 
+import contextlib
 import itertools
 import math
+import mmap
+import sys
+import types
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,9 +19,56 @@ F16 = np.dtype(np.float16)
 F32 = np.dtype(np.float32)
 F64 = np.dtype(np.float64)
 
+# What all emitted files in one process share. The number changes if the contents ever do.
+SHARED: Any = vars(sys.modules.setdefault("_normc_shared_1", types.ModuleType("shared")))
+
+
+def recycled_bytes(size: int) -> Array:
+    """Memory from an earlier result that has since been freed, where there is any.
+
+    Getting fresh pages from the system takes as long as computing a result. Up to four spare
+    buffers are kept, marked so that the system takes them back whenever it needs memory.
+    """
+    spares = SHARED.setdefault("spares", [])
+    for pages in spares[::-1]:
+        if size <= len(pages) <= 2 * size:
+            with contextlib.suppress(ValueError):  # another thread was quicker
+                spares.remove(pages)
+                break
+    else:
+        pages = mmap.mmap(-1, -(-size // 2**21) * 2**21, mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+
+    def keep_spare() -> None:
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_FREE)
+            spares.append(pages)
+            del spares[:-4]
+
+    memory = np.frombuffer(pages, np.uint8)
+    weakref.finalize(memory, keep_spare).atexit = False  # every view keeps `memory` alive
+    return memory
+
+
+def new_array(shape: tuple[int, ...], dtype: np.dtype[Any], inputs: Sequence[Array]) -> Array:
+    """A large result starts where its input does within a page, at the start of a cache line.
+
+    Slightly further on, each store would seem to the processor to clash with the next load.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size < 2**20 or not inputs:
+        return np.empty(shape, dtype)
+    is_recycled = 2**25 <= size <= 2**28 and sys.platform == "linux"  # malloc reuses smaller ones
+    memory = recycled_bytes(size + 4096) if is_recycled else np.empty(size + 4096, np.uint8)
+    line = max(inputs, key=np.size).ctypes.data // 64 * 64
+    return np.ndarray(shape, dtype, memory, (line - memory.ctypes.data) % 4096)
+
 
 def split_out(out: Any, count: int, label: str) -> Sequence[Any]:
     """One entry of `out` per output."""
+    if out is None:
+        return [None] * count
     if not isinstance(out, tuple) or len(out) != count:
         got = f"{len(out)} entries" if isinstance(out, tuple) else type(out).__name__
         raise TypeError(f"{label} must be a tuple of {count} arrays, got {got}")
@@ -36,7 +88,7 @@ def output_array(
 ) -> Array:
     """The array to compute a result in: `out` itself where that is safe, else a new one."""
     if out is None:
-        return np.empty(shape, dtype)
+        return new_array(shape, dtype, [*may_be, *apart_from])
     if not isinstance(out, np.ndarray) or isinstance(out, np.ma.MaskedArray):
         raise TypeError(f"{rule}, got {type(out).__name__}")
     if out.dtype != dtype and out.dtype.name != dtype.name:
@@ -109,9 +161,9 @@ def settle(
         variance[...] = np.maximum(variance / seen - drift * drift, 0)
         nearest = (pivot + drift).astype(dtype)
         move = np.where(np.isfinite(nearest), nearest - pivot, 0)
-        close = not np.any(drift * drift > 2 * variance)
+        close = attempt and not np.count_nonzero(drift * drift > 2 * variance)
         pivot += move
         drift -= move
-        if attempt and close:
+        if close:
             break
     drift[np.abs(drift) < 4 * np.finfo(dtype).eps * np.sqrt(variance)] = 0  # too small to matter

@@ -118,9 +118,10 @@ def _offset_size(
         gram = (Interval(basis) * radius[:, None]) @ Interval(basis.swapaxes(1, 2))
         squares = ((Interval(w) @ gram) * w).sum()[..., 0]
         total = Interval(np.fmin((squares * Interval(radius).sum()).sqrt().hi, plain.hi))
-    diagonal = (Interval(w) * basis.swapaxes(1, 2)).sum()[..., 0]
-    others: Interval = (total - abs(diagonal) * radius + error) / n
-    return others + abs(own + diagonal / n) * Interval(radius)
+    diagonal: Interval = (Interval(w) * basis.swapaxes(1, 2)).sum()[..., 0]
+    others = (total - abs(diagonal) * radius + error) / n
+    result: Interval = others + abs(own + diagonal / n) * radius
+    return result
 
 
 def _combination(coefficients: dict[str, _Form], vectors: dict[str, Vector]) -> Interval:

@@ -180,7 +180,7 @@ def bounds(options: argparse.Namespace) -> int:
         )
     else:
         found = enclose(graph, *inputs, method=options.method)
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for name, result in zip(
         _output_names(graph), found if graph.outputs[1:] else [found], strict=True
     ):

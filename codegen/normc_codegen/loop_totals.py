@@ -1,0 +1,127 @@
+"""Spell a reduction inside a loop nest, so that it vectorizes and stays accurate."""
+
+from normc_codegen.axes import Axes, Axis, among, is_at_most, union, without
+from normc_codegen.loop_frame import Frame, literal
+from normc_codegen.schedule import Value
+from normc_codegen.source import number
+from normc_ir.types import f64
+
+RUN = 4096  # the most terms that a sum along a row takes before it moves to float64
+COLUMN_RUN = 64  # the same down a column, where no vector lanes share the terms
+START = {"sum": 0.0, "max": float("-inf"), "min": float("inf")}
+
+
+class Total:
+    """The sweep calls `begin`, then `open_row`, `add` and `close_row` for each row, then `end`."""
+
+    def __init__(self, frame: Frame, value: Value, name: str) -> None:
+        self.frame, self.value, self.name = frame, value, name
+        self.op = "sum" if value.op == "moments" else value.op
+        run, last = frame.nest.run, value.space[-1]
+        is_split = value.space[-2:] == run and len(among(run, value.axes)) == 1
+        # The axes that the innermost loop keeps apart. Those of a joined run merge afterwards.
+        self.columns = union(value.axes, run) if is_split else value.axes
+        self.along_rows = last not in self.columns
+        self.is_accumulated = value in frame.totals
+        self.is_direct = (
+            value.detail == (last,)
+            and self.along_rows
+            and is_at_most(last.size, RUN)
+            and not self.is_accumulated
+        )
+        self.is_gathered = is_split or not (self.is_direct or self.is_accumulated)
+        self.so_far = ""
+
+    @property
+    def result(self) -> str:
+        if self.is_accumulated:
+            return self.frame.element(self.frame.totals[self.value], self.value.axes)
+        return self.frame.slot(self.value, self.name, self.value.axes)
+
+    @property
+    def gathered(self) -> str:
+        """Where the terms go while the sweep runs."""
+        if not self.is_gathered:
+            return self.result
+        return self.frame.slot(self.value, f"{self.name}_wide", self.columns, "np.float64")
+
+    @property
+    def run_axis(self) -> Axis | None:
+        """The axis along which a sum down columns is taken in short runs, if any."""
+        summed = without(self.value.space, self.columns)
+        if (
+            self.along_rows
+            or self.op != "sum"
+            or not summed
+            or self.frame.context.schedule.work == f64
+        ):
+            return None
+        return None if among(self._below(summed[-1]), self.frame.nest.outer) else summed[-1]
+
+    def _below(self, axis: Axis) -> Axes:
+        return self.value.space[self.value.space.index(axis) + 1 :]
+
+    def _run(self, axis: Axis) -> str:
+        return self.frame.slot(self.value, f"{self.name}_run", self._below(axis))
+
+    def _merge(self, target: str, term: str, reorder: bool = False) -> None:
+        spellings = {
+            "sum": f"{target} = add({target}, {term})" if reorder else f"{target} += {term}",
+            "max": f"{target} = larger({target}, {term})",
+            "min": f"{target} = -larger(-{target}, -({term}))",
+        }
+        self.frame.line(spellings[self.op])
+
+    def begin(self) -> None:
+        if self.is_gathered:
+            with self.frame.block(*self.frame.loops(self.columns)):
+                self.frame.line(f"{self.gathered} = np.float64({number(START[self.op]).text})")
+
+    def open_row(self) -> None:
+        if self.along_rows:
+            self.open_rows()
+
+    def open_rows(self) -> None:
+        """Start to gather terms in a variable: those of a row, or of a few rows of one column."""
+        self.so_far = self.frame.local(f"{self.name}_so_far")
+        self.frame.line(f"{self.so_far} = {literal(START[self.op]).text}")
+
+    def close_rows(self) -> None:
+        term, self.so_far = self.so_far, ""
+        self.add(term)
+
+    def add(self, term: str) -> None:
+        if self.so_far:
+            self._merge(self.so_far, term, reorder=self.along_rows)
+        else:
+            self._merge(self._run(self.run_axis) if self.run_axis else self.gathered, term)
+
+    def close_row(self) -> None:
+        if self.is_direct:
+            self.frame.line(f"{self.result} = {self.so_far}")
+        elif self.along_rows:
+            self._merge(self.gathered, self.so_far)
+
+    def flush(self, axis: Axis) -> None:
+        array, _, index = self.gathered.partition("[")
+        leading = ", ".join(index[:-1].split(", ")[: -len(self._below(axis))])
+        run = self._run(axis).partition("[")[0]
+        self.frame.line(
+            f"flush({run}, {array}[{leading}])" if leading else f"flush({run}, {array})"
+        )
+
+    def end(self) -> None:
+        if not self.is_gathered:
+            return
+        frame = self.frame
+        with frame.block(*frame.loops(self.value.axes)):
+            result = self.gathered
+            if self.columns != self.value.axes:
+                result = frame.local(f"{self.name}_merged")
+                frame.line(f"{result} = np.float64({number(START[self.op]).text})")
+                with frame.block(*frame.loops(without(self.columns, self.value.axes))):
+                    self._merge(result, self.gathered)
+            if self.is_accumulated:
+                self._merge(self.result, result)
+            else:
+                frame.line(f"{self.result} = real({result})")

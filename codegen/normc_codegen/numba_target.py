@@ -1,0 +1,92 @@
+"""The Numba target: the same passes as NumPy's, as fused loops on several threads."""
+
+import string as text
+
+from normc_codegen.axes import among, estimate, volume, without
+from normc_codegen.entry import EntryWriter
+from normc_codegen.module import Emitted, Module
+from normc_codegen.numba_block import LoopWriter
+from normc_codegen.runtime import compiling, passes, scalars, threads
+from normc_codegen.schedule import Pass, Role, Schedule, View
+from normc_codegen.source import LINE_LENGTH, indent, string, tuple_of, wrapped
+from normc_ir.types import bf16, f16, f32
+
+_MERGE = {"sum": "np.add, 0.0", "max": "np.maximum, -np.inf", "min": "np.minimum, np.inf"}
+
+
+class _Emitter:
+    def __init__(self, schedule: Schedule) -> None:
+        self.module = Module(schedule, [scalars, passes, threads, compiling], [])
+        self.context = self.module.context
+        self.schedule = schedule
+        self.functions: list[str] = []
+
+    def emit(self) -> Emitted:
+        writes = [
+            write for plan in self.schedule.plans for step in plan.passes for write in step.writes
+        ]
+        uses_numpy = any(w.accumulates or w.value.op in ("load", "matmul") for w in writes)
+        entry = EntryWriter(self.context, self.run_pass).function(quiet=uses_numpy)
+        return self.module.render([entry, *self.functions])
+
+    def array(self, view: View) -> str:
+        """Numba has no half-precision arrays, so the loops get their bits."""
+        is_half = view.storage.type.dtype in (f16, bf16)
+        return self.context.views[view] + ".view(np.uint16)" * is_half
+
+    def run_pass(self, step: Pass, extent: str, depth: int) -> list[str]:
+        context, writer = self.context, LoopWriter(self.context, step)
+        name = context.scope.claim("compute_block" if step.stores else "sum_block")
+        self.functions.append(writer.function(name))
+        # A block must be one stretch of each array, so only axes that lead all of them are cut.
+        views = [*step.loads, *(write.view for write in step.writes)]
+        cut = step.cut
+        while any(view.axes[: len(part := among(view.axes, cut))] != part for view in views):
+            cut = cut[:-1]
+        if cut != step.cut:
+            extent = f"{extent}[:{len(cut)}]"
+        letters = dict(zip(cut, text.ascii_letters[8:], strict=False))
+
+        def cuts_of(view: View | None) -> str:
+            return string("".join(letters.get(axis, "") for axis in (view.axes if view else ())))
+
+        loads = [
+            value.detail if value.op == "load" else None for value in writer.frame.parameters.inputs
+        ]
+        inputs = [
+            self.array(value.detail) if value.op == "load" else context.dim(value.detail)
+            for value in writer.frame.parameters.inputs
+        ]
+        outputs = [self.array(write.view) for write in step.stores]
+        arguments = [
+            name,
+            tuple_of(inputs),
+            tuple_of(outputs),
+            extent,
+            context.dim(max((volume(without(s, cut)) for s in step.spaces), key=estimate)),
+            tuple_of(
+                map(cuts_of, [*loads, *(w.view for w in (*step.stores, *step.accumulations))])
+            ),
+        ]
+        if totals := [f"({_MERGE[w.value.op]}, {self.array(w.view)})" for w in step.accumulations]:
+            arguments.append(f"totals=[{', '.join(totals)}]")
+        if any(write.view.storage.role is Role.OUTPUT for write in step.stores):
+            arguments.append("out=out")
+        if self.schedule.work != f32:
+            arguments.append("wide=True")
+        if self.schedule.work != f32 or step.accumulations:
+            return wrapped("run_loops", arguments, depth=depth)
+        # A small input is worth no more than one call, which is true if it left float32's range.
+        size = context.dim(max((volume(space) for space in step.spaces), key=estimate))
+        direct = f"compiled({name})({', '.join([*inputs, *outputs])})"
+        conditions = ["out is not None", *[f"{size} > SERIAL_LIMIT"] * bool(step.cut), direct]
+        test = f"if {' or '.join(conditions)}:"
+        if len(test) + 4 * depth > LINE_LENGTH:
+            test = "\n".join(
+                ["if (", *indent([conditions[0], *(f"or {c}" for c in conditions[1:])]), "):"]
+            )
+        return [*test.splitlines(), *indent(wrapped("run_loops", arguments, depth=depth + 1))]
+
+
+def emit_numba(schedule: Schedule) -> Emitted:
+    return _Emitter(schedule).emit()

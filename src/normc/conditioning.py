@@ -1,0 +1,105 @@
+"""How much error a kernel is allowed: the contract's, and what a graph's conditioning explains."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from normc_ir import ops
+from normc_ir.composites import center
+from normc_ir.graph import Graph
+from normc_ir.interpreter import evaluate
+from normc_ir.node import Node
+from normc_ir.types import Array, DType, f16, f32, f64
+
+_TRIALS = 10
+_UNITS = 8  # of rounding error that each op of a kernel may make
+
+
+def _last_place(values: Array, dtype: DType) -> Array:
+    """One unit in the last place."""
+    smallest_normal = 2.0**-14 if dtype == f16 else 2.0**-126
+    exponent = np.frexp(np.maximum(np.abs(values), smallest_normal))[1]
+    return np.asarray(np.ldexp(1.0, exponent - dtype.precision))
+
+
+def tolerance(reference: Array, dtype: DType) -> Array:
+    """The error that the accuracy contract allows in a norm of an input."""
+    allowed: Array = (1e-12 if dtype == f64 else 1e-5) * (1 + np.abs(reference))
+    return allowed + _last_place(reference, dtype) if 0 < dtype.precision < 24 else allowed
+
+
+def distance(got: Array, expected: Array) -> Array:
+    """NaN matches NaN or an infinity: which of them a formula gives depends on its grouping."""
+    got, expected = np.asarray(got, np.float64), np.asarray(expected, np.float64)
+    neither_finite = ~np.isfinite(got) & ~np.isfinite(expected) & (got != -expected)
+    return np.where(
+        neither_finite, 0, np.nan_to_num(np.abs(got - expected), nan=np.inf, posinf=np.inf)
+    )
+
+
+def _is_comparison(node: Node) -> bool:
+    return not node.dtype.is_float and len(node.inputs) == 2 and node.inputs[0].dtype.is_float
+
+
+class _Rounding:
+    """Disturbs each value by as much as a kernel that works in `work` may round it.
+
+    Equal numbers round alike, so `coherent` moves all the elements of a value the same way. `gaps`
+    has the undisturbed difference in each comparison, in order.
+    """
+
+    def __init__(
+        self, work: DType, rng: np.random.Generator, coherent: bool, gaps: Iterator[Array]
+    ) -> None:
+        self.work, self.rng, self.coherent, self.gaps = work, rng, coherent, gaps
+
+    def __call__(self, node: Node, operands: list[Array], value: Array) -> Array:
+        if _is_comparison(node):  # one that rounding could tip goes either way
+            gap = next(self.gaps)
+            is_close = np.abs(gap) < 2 * np.abs(operands[0] - operands[1] - gap)
+            return np.where(is_close, self.signs(value) > 0, value)
+        if node.op.exact or not node.dtype.is_float:
+            return value
+        size = self.size(node, operands, value)
+        noise = self.signs(value) * self.rng.uniform(0.5, 1, value.shape) * size
+        return np.where(np.isfinite(value + size), value + noise, value)
+
+    def signs(self, value: Array) -> Array:
+        return np.asarray(self.rng.choice([-1.0, 1.0], () if self.coherent else value.shape))
+
+    def size(self, node: Node, operands: list[Array], value: Array) -> Array:
+        if node.op is ops.cast:
+            is_rounded_twice = node.inputs[0].inputs and node.inputs[0].dtype.is_float
+            return _last_place(value, node.dtype) * bool(is_rounded_twice)
+        size: Array = np.abs(value)
+        if not operands:
+            size = size * (value != value.astype(self.work.dtype))
+        elif node.op in (ops.sum_, ops.mean, ops.matmul):
+            assert node.op.evaluate
+            size = node.op.evaluate(*map(np.abs, operands), **node.params)
+        elif node.op is center:
+            count = math.prod(value.shape[axis] for axis in node.params["axes"])
+            size = size + size.sum(node.params["axes"], keepdims=True) / max(count, 1)
+        return size * (_UNITS * 2.0**-self.work.precision)
+
+
+def conditioning(graph: Graph, arrays: list[Array], seed: int) -> list[Array]:
+    """How far rounding inside the graph can move each output."""
+    gaps = []
+
+    def record(node: Node, operands: list[Array], value: Array) -> Array:
+        if _is_comparison(node):
+            gaps.append(operands[0] - operands[1])
+        return value
+
+    exact = evaluate(graph, arrays, graph.outputs, record)
+    work, rng = f64 if f64 in graph.precisions else f32, np.random.default_rng(seed)
+    spreads = [np.zeros(value.shape) for value in exact]
+    for trial in range(_TRIALS):
+        disturbed = evaluate(
+            graph, arrays, graph.outputs, _Rounding(work, rng, trial % 2 == 1, iter(gaps))
+        )
+        for spread, value, reference in zip(spreads, disturbed, exact, strict=True):
+            np.maximum(spread, 2 * distance(value, reference), out=spread)
+    return spreads
