@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 
 import normc as nc
-from normc.cli import main
+from normc.cli import main, streaming
 from normc.files import replacing
 from support import normal
 
@@ -137,3 +138,31 @@ def test_bounds(normc):
     assert "h_value" in normc("bounds mine.py:pair x=x.npy -o out.npz")
     assert "both x_lo and x_hi" in normc("bounds layer_norm x_lo=x.npy -o out.npz", status=2)
     assert "must be positive" in normc("bounds layer_norm x=x.npy eps=0 -o out.npz", status=2)
+
+
+@pytest.mark.parametrize("program", ["layer_norm", "batch_norm_train"])
+@pytest.mark.parametrize(
+    "form", [np.asarray, np.asfortranarray, lambda x: x.astype(">f4"), np.int16]
+)
+def test_run_streams_any_npy(normc, monkeypatch, program, form):
+    monkeypatch.setattr(streaming, "_PIECE", 50)
+    x = form(normal(9, 4, 8) * 100)
+    np.save("big.npy", x)
+    normc(f"run {program} x=big.npy -o y.npy")
+    np.testing.assert_allclose(np.load("y.npy"), getattr(nc, program)(x), atol=1e-6, strict=True)
+
+
+def test_progress_shows_on_a_terminal_and_an_interrupt_leaves_nothing(normc, monkeypatch):
+    monkeypatch.setattr(streaming, "_PIECE", 8)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert "]  75%" in normc("run rms_norm x=x.npy -o y.npy")
+    before, calls, call = set(Path().iterdir()), itertools.count(), nc.Kernel.__call__
+
+    def interrupted(*args, **kwargs):
+        if next(calls) == 2:
+            raise KeyboardInterrupt
+        return call(*args, **kwargs)
+
+    monkeypatch.setattr(nc.Kernel, "__call__", interrupted)
+    normc("run rms_norm x=x.npy -o z.npy", status=130)
+    assert set(Path().iterdir()) == before

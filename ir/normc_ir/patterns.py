@@ -55,7 +55,7 @@ def _is_reciprocal(node: Node, dim: Dim, exact: bool) -> bool:
     return dim > 0 and literal(node) == 1 / dim
 
 
-def _squared(node: Node) -> Node | None:
+def squared(node: Node) -> Node | None:
     """The x of `x * x` or `square(x)`."""
     if node.op is ops.square or (node.op is ops.multiply and node.inputs[0] is node.inputs[1]):
         return node.inputs[0]
@@ -104,7 +104,7 @@ def _centering(node: Node) -> Node | None:
 
 def _variance_from_squares(node: Node) -> Node | None:
     """`mean(square(center(x)))`."""
-    base = _squared(node.inputs[0]) if node.op is ops.mean else None
+    base = squared(node.inputs[0]) if node.op is ops.mean else None
     if base is not None and base.op is center and base.params == node.params:
         return variance(base.inputs[0], **node.params)
     return None
@@ -112,14 +112,14 @@ def _variance_from_squares(node: Node) -> Node | None:
 
 def _variance_from_moments(node: Node) -> Node | None:
     """`mean(square(x)) - square(mean(x))`, which cancels badly as written."""
-    base = _squared(node.inputs[1]) if node.op is ops.subtract else None
+    base = squared(node.inputs[1]) if node.op is ops.subtract else None
     if base is None:
         return None
     second, first = _behind_reshapes(node.inputs[0]), _behind_reshapes(base)
     if (
         first.op is second.op is ops.mean
         and first.params == second.params
-        and _squared(second.inputs[0]) is first.inputs[0]
+        and squared(second.inputs[0]) is first.inputs[0]
     ):
         return variance(first.inputs[0], **first.params).reshaped(node.shape)
     return None
@@ -181,7 +181,7 @@ def _norm_dividing_by(divisor: Node) -> Node | None:
         statistic, eps = _unclamped(statistic), behind_views(eps)
         if statistic.op is variance:
             x, kind = statistic.inputs[0], "variance"
-        elif statistic.op in (ops.mean, ops.sum_) and (base := _squared(statistic.inputs[0])):
+        elif statistic.op in (ops.mean, ops.sum_) and (base := squared(statistic.inputs[0])):
             x, kind = base, f"{statistic.op}_square"
         else:
             continue

@@ -1,5 +1,8 @@
 """normc: write a normalization program once; run, print, check and compile it."""
 
+import importlib
+from types import ModuleType
+
 from normc import bounds, layers
 from normc.checking import Report, check
 from normc.functions import abs_ as abs
@@ -167,3 +170,10 @@ __all__ = [
     "where",
 ]
 __version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`nc.onnx` and `nc.torch` import their extras on first use."""
+    if name in ("onnx", "torch"):
+        return importlib.import_module(f"normc.{name}")
+    raise AttributeError(f"module 'normc' has no attribute {name!r}")

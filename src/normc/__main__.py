@@ -1,5 +1,3 @@
-import sys
+from normc.cli import command_line
 
-from normc.cli import main
-
-sys.exit(main())
+command_line()

@@ -45,9 +45,22 @@ class _Static:
 class _Shortcut(NamedTuple):
     """What a call with the very same shapes and static values needs."""
 
-    function: Callable[..., Any]
+    kernel: Kernel
     order: list[int] | None  # of the arrays, where keywords came in another order
     captures: Captures | None  # of the static arguments
+
+
+class _NotArrays(Exception):
+    """A call has traced tensors or Dask arrays."""
+
+
+def _plain(value: Any) -> Any:
+    """A NumPy float, or a subclass such as a memory map, as an array; a masked array as it is."""
+    return value if isinstance(value, np.ma.MaskedArray) else np.asarray(value)
+
+
+def _is_lazy(value: object) -> bool:
+    return type(value).__module__.startswith("dask.array")
 
 
 def leading_axes(arguments: dict[str, Any]) -> dict[str, Collection[int]]:
@@ -110,55 +123,81 @@ class Jitted:
         return Jitted, (named if is_its_source else self.function, self.target)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # This runs on every call, and on one row it costs as much as the arithmetic.
-        key: list[Any] = [*kwargs]
-        arrays = []
-        for value in (*args, *kwargs.values()) if kwargs else args:
-            kind = type(value)
-            if kind is np.ndarray:
-                key += value.dtype, value.shape
-                arrays.append(value)
-            elif kind in _PLAIN or (kind is float and value):
-                key += kind, value
-            else:
-                key.append(_static_key(value))
         try:
-            function, order, captures = self._shortcuts[tuple(key)]
-        except (KeyError, TypeError):
-            return self._call_slowly(key, arrays, args, kwargs)
-        if captures is not None and not captures.unchanged():
-            self._forget()
-            return self._call_slowly(key, arrays, args, kwargs)
-        if self._captures is not None and not self._captures.unchanged():
-            return self._call_slowly(key, arrays, args, kwargs)
-        try:
-            return function(*(arrays if order is None else [arrays[index] for index in order]))
-        except (ValueError, TypeError) as error:
-            raise located(from_builtin(error)) from None
-
-    def _call_slowly(
-        self, key: list[Any], given: list[Array], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+            kernel, arrays = self.resolve(args, kwargs)
+        except _NotArrays:
+            pass
+        else:
+            try:
+                return kernel.function(*arrays)
+            except (ValueError, TypeError) as error:
+                raise located(from_builtin(error)) from None
         if any(isinstance(value, Symbolic) for value in (*args, *kwargs.values())):
             return self.function(*args, **kwargs)
-        kernel, arrays, captures = self._specialize(args, kwargs)
-        positions = {id(array): index for index, array in enumerate(given)}
-        in_order = len(given) == len(arrays) and all(
-            a is b for a, b in zip(given, arrays, strict=False)
-        )
-        # A shortcut cannot convert arguments, or tell apart two that are one array.
-        if (in_order and not kwargs) or (
-            len(positions) == len(given) == len(arrays) and all(id(a) in positions for a in arrays)
-        ):
-            if len(self._shortcuts) >= _MAX_CALL_SHAPES:
-                self._shortcuts.clear()
-            order = None if in_order else [positions[id(array)] for array in arrays]
-            self._shortcuts[tuple(key)] = _Shortcut(kernel.function, order, captures or None)
-        return kernel(*arrays)
+        from normc.dask import call_lazily  # which imports Dask
+
+        return call_lazily(self, args, kwargs)
 
     def kernel(self, /, *args: Any, **kwargs: Any) -> Kernel:
         """The kernel that a call with these arguments runs. It takes the arrays among them."""
         return self._specialize(args, kwargs)[0]
+
+    def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Kernel, list[Array]]:
+        """The kernel for a call, and the arrays to give it."""
+        # This runs on every call, and on one row it costs as much as the arithmetic.
+        key: list[Any] = [*kwargs]
+        given = []
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            kind = type(value)
+            if kind is np.ndarray:
+                key += value.dtype, value.shape
+                given.append(value)
+            elif kind in _PLAIN or (kind is float and value):
+                key += kind, value
+            elif isinstance(value, Symbolic) or _is_lazy(value):
+                raise _NotArrays
+            elif (
+                isinstance(value, np.floating | np.ndarray)
+                and type(array := _plain(value)) is np.ndarray
+            ):
+                key += array.dtype, array.shape
+                given.append(array)
+            else:
+                key.append(_static_key(value))
+        try:
+            kernel, order, captures = self._shortcuts[tuple(key)]
+        except (KeyError, TypeError):
+            return self._resolve_slowly(key, given, args, kwargs)
+        if (captures is None or captures.unchanged()) and (
+            self._captures is None or self._captures.unchanged()
+        ):
+            return kernel, given if order is None else [given[index] for index in order]
+        return self._resolve_slowly(key, given, args, kwargs)
+
+    def _resolve_slowly(
+        self, key: list[Any], given: list[Array], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Kernel, list[Array]]:
+        # With the very arrays that the key saw, so that they can be found again below.
+        pending, values = iter(given), [*args, *kwargs.values()]
+        values = [
+            next(pending)
+            if isinstance(x, np.floating | np.ndarray) and type(_plain(x)) is np.ndarray
+            else x
+            for x in values
+        ]
+        kernel, arrays, captures = self._specialize(
+            tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
+        )
+        ids, wanted = list(map(id, given)), list(map(id, arrays))
+        # A shortcut cannot convert arguments, or tell apart keywords that are one array.
+        if (ids == wanted and not kwargs) or (
+            len(set(ids)) == len(ids) and sorted(ids) == sorted(wanted)
+        ):
+            if len(self._shortcuts) >= _MAX_CALL_SHAPES:
+                self._shortcuts.clear()
+            order = None if ids == wanted else list(map(ids.index, wanted))
+            self._shortcuts[tuple(key)] = _Shortcut(kernel, order, captures or None)
+        return kernel, arrays
 
     def _forget(self) -> None:
         self._shortcuts.clear()

@@ -1,5 +1,6 @@
 """Compile a graph to a kernel: emitted source, and the function that it defines."""
 
+import functools
 import itertools
 import linecache
 import os
@@ -14,6 +15,7 @@ from normc_codegen.numpy_target import emit_numpy
 from normc_codegen.scheduler import schedule
 from normc_ir.errors import ArgumentError, DTypeError, from_builtin, import_extra
 from normc_ir.graph import Graph
+from normc_ir.parser import parse
 
 TARGETS = ("numpy", "numba")
 _serial_numbers = itertools.count(1)
@@ -66,11 +68,17 @@ class Kernel:
         return f"<{self.target} kernel {self.name}({inputs})>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Kernel, (self.graph, self.target, self.name, self.source)
+        return _unpickle, (str(self.graph), self.target, self.name, self.source)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the source, a standalone module that defines the function `self.name`."""
         write_text(path, self.source)
+
+
+@functools.lru_cache(64)
+def _unpickle(text: str, target: str, name: str, source: str) -> Kernel:
+    """Cached, since a Dask worker receives the same kernel with every task."""
+    return Kernel(parse(text), target, name, source)
 
 
 def compile_graph(graph: Graph, target: str = "numpy") -> Kernel:

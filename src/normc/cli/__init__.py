@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 
@@ -11,7 +12,10 @@ from normc.cli import commands
 from normc.kernel import TARGETS
 from normc_ir.errors import NormcError
 
-_PROGRAM_HELP = "a built-in (see `normc list`), file.py:function, or an IR text file"
+_PROGRAM_HELP = (
+    "a built-in (see `normc list`), file.py:function, an IR text file, "
+    "model.onnx, or model.onnx:INDEX for one of its norms"
+)
 _ARGUMENT_HELP = (
     "a type ('x=f32[N,768]'), an array (x=x.npy, x=data.npz:key), a value (eps=1e-6, axis=1,2), "
     "or data.npz for all of its arrays under their own names"
@@ -50,7 +54,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
             sub.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
         return sub
 
-    command("list", commands.list_programs)
+    command("list", commands.list_programs).add_argument("model", nargs="?", help="an ONNX file")
     forms = command("ir", commands.show_ir).add_mutually_exclusive_group()
     forms.add_argument("--optimized", action="store_true", help="after the graph passes")
     forms.add_argument("--schedule", action="store_true", help="axes, passes and stages")
@@ -91,3 +95,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+
+
+def command_line() -> None:
+    # Being told to stop must also remove a half-written file.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    sys.exit(main())

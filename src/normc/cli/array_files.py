@@ -50,18 +50,14 @@ def check_destination(path: str, count: int) -> None:
         )
 
 
-def write_arrays(path: str, arrays: dict[str, Array]) -> None:
+def storable(array: Array) -> Array:
     """These formats cannot name bfloat16, so it is stored, exactly, as float32."""
-    arrays = {
-        name: array.astype(np.float32) if array.dtype.name == bf16.numpy_name else array
-        for name, array in arrays.items()
-    }
-    with replacing(path) as temporary, open(temporary, "wb") as file:
-        if path.lower().endswith(".npy"):
-            np.save(file, next(iter(arrays.values())), allow_pickle=False)
-            return
-        # np.savez takes names as keywords, where "file" and "allow_pickle" mean something else.
-        with zipfile.ZipFile(file, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array, allow_pickle=False)
+    return array.astype(np.float32) if array.dtype.name == bf16.numpy_name else array
+
+
+def write_arrays(path: str, arrays: dict[str, Array]) -> None:
+    # np.savez takes names as keywords, where "file" and "allow_pickle" mean something else.
+    with replacing(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, storable(array), allow_pickle=False)

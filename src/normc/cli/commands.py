@@ -12,7 +12,8 @@ from normc.bounds import Box, enclose, enclose_differentials
 from normc.bounds.graphs import DIRECTIONS
 from normc.cli.array_files import check_destination, write_arrays
 from normc.cli.program import Program, load_program, read_arguments
-from normc.files import write_text
+from normc.cli.streaming import stream
+from normc.files import replacing, write_text
 from normc.kernel import compile_graph
 from normc.programs import PROGRAMS
 from normc.samples import sample_inputs
@@ -66,7 +67,13 @@ def _output_names(graph: Graph) -> list[str]:
 
 
 def list_programs(options: argparse.Namespace) -> int:
-    """List the built-in programs."""
+    """List the built-in programs, or the norms in an ONNX model."""
+    if options.model:
+        from normc.onnx import find_norms
+
+        for index, norm in enumerate(find_norms(options.model)):
+            print(f"{index}: {norm.kind} of {norm.graph.inputs[0].type}, {norm.name}")
+        return 0
     for program in PROGRAMS.values():
         print(f"{signature_text(program)}\n    {inspect.getdoc(program)}")
     return 0
@@ -82,7 +89,14 @@ def show_ir(options: argparse.Namespace) -> int:
 
 
 def emit(options: argparse.Namespace) -> int:
-    """Write a program as a standalone Python file."""
+    """Write a program as a standalone Python file, or as ONNX if FILE ends in .onnx."""
+    if (options.output or "").lower().endswith(".onnx"):
+        from normc.onnx import export
+
+        model = export(_program(options).graph)
+        with replacing(options.output) as temporary:
+            temporary.write_bytes(model.SerializeToString())
+        return 0
     return _show(compile_graph(_program(options).graph, options.target).source, options.output)
 
 
@@ -102,7 +116,11 @@ def run(options: argparse.Namespace) -> int:
     program = _program(options)
     outputs = program.graph.outputs
     check_destination(options.output, len(outputs))
-    results = compile_graph(program.graph, options.target)(*program.arrays())
+    kernel = compile_graph(program.graph, options.target)
+    if options.output.lower().endswith(".npy"):
+        stream(kernel, program.values(), options.output)
+        return 0
+    results = kernel(*program.arrays())
     names = _output_names(program.graph)
     write_arrays(
         options.output, dict(zip(names, results if outputs[1:] else [results], strict=True))

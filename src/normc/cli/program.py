@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import re
 import runpy
 import sys
 import traceback
@@ -14,13 +15,14 @@ import attrs
 import numpy as np
 
 from normc.cli.array_files import is_array_file, read_array, read_arrays
+from normc.jitting import Jitted
 from normc.operands import real_array
 from normc.programs import PROGRAMS
 from normc.tracing import trace
 from normc_ir.errors import ArgumentError, NormcError, ParseError
 from normc_ir.graph import Graph
 from normc_ir.parser import parse, parse_type
-from normc_ir.types import Array, TensorType, as_dtype
+from normc_ir.types import TensorType, as_dtype
 
 
 @attrs.frozen
@@ -29,7 +31,10 @@ class Program:
     given: dict[str, Any]  # values for the graph's inputs, by name
 
     def arrays(self) -> list[Any]:
-        """A value for every input."""
+        return list(map(clean, self.values()))
+
+    def values(self) -> list[Any]:
+        """A value for every input, as it was given."""
         if missing := [name for name in self.graph.input_names if name not in self.given]:
             raise ArgumentError(
                 f"{self.graph.name} needs an array for {', '.join(missing)}, "
@@ -38,14 +43,18 @@ class Program:
         return [self.given[name] for name in self.graph.input_names]
 
 
-def _clean(name: str, array: Array) -> Array:
-    array = real_array(array, name)
-    return array.astype(np.float64) if array.dtype.kind in "iu" else array
+def clean(value: Any) -> Any:
+    """Integer arrays count as float64."""
+    return (
+        value.astype(np.float64)
+        if isinstance(value, np.ndarray) and value.dtype.kind in "iu"
+        else value
+    )
 
 
 def _value(name: str, text: str) -> Any:
     if is_array_file(text):
-        return _clean(name, read_array(name, text))
+        return real_array(read_array(name, text), name)
     if "[" in text and not text.startswith("["):
         try:
             return parse_type(text)
@@ -71,7 +80,7 @@ def read_arguments(words: Sequence[str]) -> dict[str, Any]:
         if equals:
             found = {name: _value(name, text)}
         elif is_array_file(word):
-            found = {key: _clean(key, array) for key, array in read_arrays(word).items()}
+            found = {key: real_array(array, key) for key, array in read_arrays(word).items()}
         else:
             raise ArgumentError(f"an argument must be NAME=VALUE or a .npz file, got {word!r}")
         if twice := sorted(found.keys() & values.keys()):
@@ -107,24 +116,51 @@ def _function_in(path: str, name: str) -> Callable[..., Any]:
 
 
 def _traced(function: Callable[..., Any], values: dict[str, Any]) -> Program:
+    """Given only arrays, leading sizes become symbols, as under `jit`."""
     arrays = {name: x for name, x in values.items() if isinstance(x, np.ndarray)}
-    keywords = values | {name: as_dtype(x.dtype)[x.shape] for name, x in arrays.items()}
+    has_types = not arrays or any(isinstance(x, TensorType) for x in values.values())
+    keywords = dict(values)
+    for name, array in arrays.items():
+        zero = clean(np.zeros((), array.dtype))
+        keywords[name] = (
+            as_dtype(zero.dtype)[array.shape] if has_types else np.broadcast_to(zero, array.shape)
+        )
     parameters = inspect.signature(function).parameters.values()
     positional = [
         keywords.pop(p.name)
         for p in parameters
         if p.kind is p.POSITIONAL_ONLY and p.name in keywords
     ]
-    return Program(trace(function, *positional, **keywords), arrays)
+    if has_types:
+        return Program(trace(function, *positional, **keywords), arrays)
+    lists = {name: x for name, x in values.items() if isinstance(x, list)}
+    return Program(Jitted(function).kernel(*positional, **keywords).graph, arrays | lists)
 
 
-def _stored(path: str, values: dict[str, Any]) -> Program:
+def _read_text(path: str) -> Graph:
     try:
-        graph = parse(Path(path).read_text(encoding="utf-8-sig"))
+        return parse(Path(path).read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
         raise ArgumentError(f"{path} must be UTF-8 text: {error}") from None
     except ParseError as error:
         raise ArgumentError(f"{path}: {error}") from None
+
+
+def _read_onnx(path: str, norm: str) -> Graph:
+    from normc import onnx
+
+    if not norm:
+        return onnx.load(path)
+    norms = onnx.find_norms(path)
+    for index, found in enumerate(norms):
+        if norm in (str(index), found.name):
+            return found.graph
+    raise ArgumentError(
+        f"{path} has {len(norms)} norms, and none is {norm!r}; see `normc list {path}`"
+    )
+
+
+def _stored(path: str, graph: Graph, values: dict[str, Any]) -> Program:
     for name, value in values.items():
         if name not in graph.input_names or isinstance(value, TensorType):
             raise ArgumentError(
@@ -141,9 +177,12 @@ def load_program(source: str, values: dict[str, Any]) -> Program:
     if path.endswith(".py"):
         with _users_code(path):
             return _traced(_function_in(path, name), values)
+    if model := re.fullmatch(r"(.*?\.onnx)(?::(.*))?", source, re.IGNORECASE):
+        return _stored(source, _read_onnx(*model.groups("")), values)
     if Path(source).exists():
-        return _stored(source, values)
+        return _stored(source, _read_text(source), values)
     raise ArgumentError(
-        f"the program must be file.py:function, an IR text file, or one of {', '.join(PROGRAMS)}; "
+        f"the program must be file.py:function, an IR text or ONNX file, "
+        f"or one of {', '.join(PROGRAMS)}; "
         f"got {source!r}, which is no file"
     )
