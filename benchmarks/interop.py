@@ -25,9 +25,8 @@ def gated_norm(x, gain, bias):
 
 
 def row(title, peer, ours):
-    print(
-        f"| {title} | {peer * 1e3:.2f} | {' | '.join(f'{peer / seconds:.1f}x' for seconds in ours)} |"
-    )
+    ratios = " | ".join(f"{peer / seconds:.1f}x" for seconds in ours)
+    print(f"| {title} | {peer * 1e3:.2f} | {ratios} |")
 
 
 def training_step():

@@ -24,7 +24,7 @@ def test_new_batch_sizes_share_a_kernel():
     gamma = normal(8)
     for program in nc.layer_norm, scaled_rms:
         assert len({program.kernel(normal(n, 8), gamma) for n in (0, 1, 8, 100)}) == 1
-    shapes = (1, 8, 3, 3), (2, 8, 8, 5)
+    shapes = (1, 8, 7, 7), (2, 8, 8, 5)
     assert len({nc.group_norm.kernel(normal(*shape), 2, gamma) for shape in shapes}) == 1
 
 

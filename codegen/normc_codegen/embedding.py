@@ -26,9 +26,9 @@ class Definition:
     uses: frozenset[str] = frozenset()
 
 
-def global_names(node: ast.AST) -> frozenset[str]:
+def _global_names(node: ast.AST) -> frozenset[str]:
     """The names that code reads, less those that a function binds for itself."""
-    found = frozenset().union(*map(global_names, ast.iter_child_nodes(node)))
+    found = frozenset().union(*map(_global_names, ast.iter_child_nodes(node)))
     if isinstance(node, ast.FunctionDef):
         inner = list(ast.walk(node))
         bound = {n.id for n in inner if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
@@ -67,10 +67,12 @@ def definitions(module: ModuleType) -> dict[str, Definition]:
             first -= 1
         text = "\n".join(lines[first : node.end_lineno])
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            found.append(Definition(node.name, "code", text, global_names(node)))
+            found.append(Definition(node.name, "code", text, _global_names(node)))
         elif isinstance(node, ast.Assign):
             found.append(
-                Definition(ast.unparse(node.targets[0]), "constant", text, global_names(node.value))
+                Definition(
+                    ast.unparse(node.targets[0]), "constant", text, _global_names(node.value)
+                )
             )
         elif isinstance(node, ast.Import):
             found += [Definition(a.asname or a.name, "import", ast.unparse(a)) for a in node.names]

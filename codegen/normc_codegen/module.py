@@ -5,11 +5,11 @@ import functools
 import sys
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 import attrs
-import jinja2
 
-from normc_codegen.embedding import Definition, definitions, global_names, needed
+from normc_codegen.embedding import Definition, definitions, needed
 from normc_codegen.entry import Context
 from normc_codegen.runtime import common
 from normc_codegen.schedule import Schedule
@@ -29,7 +29,9 @@ class Emitted:
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def _template() -> Any:
+    import jinja2  # here, since it would be a quarter of the time to import normc
+
     loader = jinja2.PackageLoader("normc_codegen")
     environment = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
     return environment.get_template("module.py.jinja")
@@ -62,7 +64,10 @@ class Module:
     def render(self, functions: Sequence[str]) -> Emitted:
         """`functions` starts with the entry function."""
         constants = self.context.constants
-        used = needed(self.helpers, global_names(ast.parse("\n".join([*constants, *functions]))))
+        code = ast.parse("\n".join([*constants, *functions]))  # which never rebinds a helper's name
+        used = needed(
+            self.helpers, (node.id for node in ast.walk(code) if isinstance(node, ast.Name))
+        )
         imports = [definition for definition in used if definition.kind == "import"]
         source = _template().render(
             name=self.context.function,

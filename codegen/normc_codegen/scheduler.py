@@ -1,4 +1,4 @@
-"""Scheduling, step 3: choose the axes to cut into blocks, and group the work into passes.
+"""Scheduling, step 3a: choose the axes to cut into blocks, and so the passes over memory.
 
 A reduction over axes that stay whole happens inside a block. One that crosses a cut becomes an
 accumulator, which later passes read; they recompute everything else that they need.
@@ -9,6 +9,7 @@ from collections.abc import Collection
 
 from normc_codegen.algebra import Builder
 from normc_codegen.axes import Axes, Axis, among, is_at_most, volume, without
+from normc_codegen.fusion import order_passes
 from normc_codegen.lowering import Lowered, lower
 from normc_codegen.schedule import (
     REDUCTIONS,
@@ -25,10 +26,11 @@ from normc_codegen.schedule import (
 )
 from normc_ir.graph import Graph, walk
 from normc_ir.sizes import Dim, factor_of, quotient
-from normc_ir.types import f64
+from normc_ir.types import DType, bool_, f64
 
 ROW_LIMIT = 131072  # the most elements that may stay whole; a longer row is cut as well
 _NOT_WORTH_CUTTING = 4096
+_MOST_REPLAYS = 8
 
 
 def _row_axes(writes: list[Write], values: list[Value]) -> set[Axis]:
@@ -67,37 +69,52 @@ def _choose_cut(spaces: list[Axes], whole: Collection[Axis]) -> set[Axis]:
 
 
 class _Planner:
-    """Rewrites the values for one choice of cut, and orders the writes into passes."""
+    """Rewrites the values for one choice of cut, as jobs: a pass of its own for each write."""
 
-    def __init__(self, lowered: Lowered, cut: set[Axis]) -> None:
+    def __init__(self, lowered: Lowered, cut: set[Axis], spaces: list[Axes]) -> None:
         self.build: Builder = lowered.builder
-        self.names = lowered.names
-        self.cut = cut
+        self.cut, self.spaces = cut, set(spaces)
+        self.jobs: list[Pass] = []
         self.new: dict[Value, Value] = {}
         self.settled: dict[Value, dict[str, Value]] = {}
-        # A job is a pass of its own for one write, or for the two of a settling pass.
-        self.jobs: list[Pass] = []
+        self.replays: dict[Value, int] = {}  # how many earlier passes computing a value repeats
         for write in lowered.writes:
             for value in walk([write.value], stop=self.new.__contains__):
                 if value not in self.new:
-                    self.new[value] = self.rewrite(value)
-                    if value in self.names:
-                        self.names.setdefault(self.new[value], self.names[value])
+                    self.new[value] = self.stored_if_deep(value, self.rewrite(value))
+                    if value in lowered.names:
+                        lowered.names.setdefault(self.new[value], lowered.names[value])
             self.add(Write(write.view, self.new[write.value]))
 
     def add(self, *writes: Write, settling: Settling | None = None) -> None:
         self.jobs.append(Pass(among(writes[0].space, self.cut), writes, settling))
 
     @staticmethod
-    def temporary(name: str, axes: Axes) -> View:
-        return View(Storage(name, f64[[axis.size for axis in axes]], Role.TEMPORARY), axes)
+    def temporary(name: str, axes: Axes, dtype: DType = f64) -> View:
+        return View(Storage(name, dtype[[axis.size for axis in axes]], Role.TEMPORARY), axes)
+
+    def crosses_cut(self, value: Value) -> bool:
+        return value.op in REDUCTIONS and not self.cut.isdisjoint(value.detail)
+
+    def stored_if_deep(self, old: Value, new: Value) -> Value:
+        """Recomputing from the inputs in every pass would make a long chain of passes quadratic."""
+        waits = self.crosses_cut(old) or any(
+            x.op == "load" and x.detail.storage.role is Role.TEMPORARY for x in old.inputs
+        )
+        self.replays[old] = max((self.replays[x] for x in old.inputs), default=0) + waits
+        if self.replays[old] < _MOST_REPLAYS or old.axes not in self.spaces or old.op in REDUCTIONS:
+            return new
+        self.replays[old] = 0
+        view = self.temporary("spill", old.axes, bool_ if old.is_bool else f64)
+        self.add(Write(view, new))
+        return self.build.load(view)
 
     def rewrite(self, value: Value) -> Value:
         build, inputs = self.build, [self.new[operand] for operand in value.inputs]
         if value.inputs and (settled := self.settled.get(value.inputs[-1])):
             return settled[value.op]
         new = build.make(value.op, *inputs, detail=value.detail, is_bool=value.is_bool)
-        if value.op not in REDUCTIONS or self.cut.isdisjoint(value.detail):
+        if not self.crosses_cut(value):
             return new
         if value.op == "moments":
             self.settled[value] = self.settle(inputs[0], value)
@@ -116,68 +133,8 @@ class _Planner:
             Write(views[2], build.sum_of_squares(offset, axes), accumulates=True),
             settling=Settling(views[0].storage, views[1].storage, views[2].storage, axes),
         )
-        return {
-            "pivot": pivot,
-            "drift": drift,
-            "variance": variance,
-            "center": build.make("correct", offset, drift),
-        }
-
-    def levels(self) -> dict[Pass, int]:
-        """Run each job as late as it can go without adding a pass.
-
-        Jobs then share sweeps, and outputs are written last, which lets them overwrite inputs.
-        """
-        writer: dict[Storage, Pass] = {}
-        needs: dict[Pass, list[Pass]] = {}
-        level: dict[Pass, int] = {}
-        occupied = defaultdict(set)
-        for job in self.jobs:
-            needs[job] = [writer[view.storage] for view in job.loads if view.storage in writer]
-            level[job] = max((level[earlier] + 1 for earlier in needs[job]), default=0)
-            writer.update((write.view.storage, job) for write in job.writes)
-            if job.settling:
-                writer[job.settling.pivot] = job
-            if not job.stands_alone:
-                occupied[job.cut].add(level[job])
-        deadline = dict.fromkeys(self.jobs, len(self.jobs))
-        for job in reversed(self.jobs):
-            if not job.stands_alone:
-                level[job] = max(other for other in occupied[job.cut] if other <= deadline[job])
-            for earlier in needs[job]:
-                deadline[earlier] = min(deadline[earlier], level[job] - 1)
-        return level
-
-    def passes(self) -> tuple[Pass, ...]:
-        level = self.levels()
-        peers: dict[tuple[int, object], list[Pass]] = defaultdict(list)
-        for job in sorted(self.jobs, key=level.__getitem__):
-            peers[level[job], job if job.stands_alone else job.cut].append(job)
-        return tuple(step for jobs in peers.values() for step in _fuse(jobs))
-
-
-def _fuse(jobs: list[Pass]) -> list[Pass]:
-    """Join the jobs that touch the same blocks of data."""
-    leader = list(range(len(jobs)))
-
-    def find(index: int) -> int:
-        while leader[index] != index:
-            index = leader[index] = leader[leader[index]]
-        return index
-
-    first_user: dict[Value, int] = {}
-    for index, job in enumerate(jobs):
-        for value in job.values:
-            if value.axes and not without(job.cut, value.axes):
-                leader[find(index)] = find(first_user.setdefault(value, index))
-    groups: dict[int, list[Write]] = defaultdict(list)
-    for index, job in enumerate(jobs):
-        groups[find(index)] += job.writes
-    # Totals come first: their scratch is then free again before the outputs are built.
-    return [
-        Pass(jobs[0].cut, tuple(sorted(writes, key=lambda w: not w.accumulates)), jobs[0].settling)
-        for writes in groups.values()
-    ]
+        center = build.make("correct", offset, drift)
+        return {"pivot": pivot, "drift": drift, "variance": variance, "center": center}
 
 
 def _largest(sizes: list[Dim]) -> tuple[Dim, ...]:
@@ -196,9 +153,9 @@ def schedule(graph: Graph) -> Schedule:
     unsure = _largest([row for row in rows if not is_at_most(row, ROW_LIMIT)])
     plans = []
     if all(factor_of(row) <= ROW_LIMIT for row in unsure):
-        plans.append(Plan(_Planner(lowered, by_rows).passes(), unsure, ROW_LIMIT))
+        plans.append(Plan(order_passes(_Planner(lowered, by_rows, spaces).jobs), unsure, ROW_LIMIT))
     if unsure:
-        plans.append(Plan(_Planner(lowered, _choose_cut(spaces, ())).passes()))
+        plans.append(Plan(order_passes(_Planner(lowered, _choose_cut(spaces, ()), spaces).jobs)))
     return Schedule(
         graph, lowered.work, lowered.inputs, lowered.outputs, tuple(plans), lowered.names
     )

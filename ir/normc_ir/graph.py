@@ -9,6 +9,7 @@ import attrs
 
 from normc_ir import ops
 from normc_ir.errors import GraphError
+from normc_ir.limits import check_node_count
 from normc_ir.node import OPS, Node
 from normc_ir.sizes import Dim, Size, quotient, symbols_of
 from normc_ir.types import DType
@@ -49,13 +50,17 @@ class SizeSource:
     divisor: Dim
 
 
+def _as_tuple(nodes: Iterable[Node]) -> tuple[Node, ...]:
+    return tuple(nodes)
+
+
 @attrs.frozen(eq=False, repr=False)
 class Graph:
     """A function from typed inputs to typed outputs. It is verified when it is built."""
 
     name: str
-    inputs: tuple[Node, ...] = attrs.field(converter=tuple[Node, ...])
-    outputs: tuple[Node, ...] = attrs.field(converter=tuple[Node, ...])
+    inputs: tuple[Node, ...] = attrs.field(converter=_as_tuple)
+    outputs: tuple[Node, ...] = attrs.field(converter=_as_tuple)
     nodes: tuple[Node, ...] = attrs.field(init=False)  # inputs first, each node after its inputs
 
     @nodes.default
@@ -127,6 +132,7 @@ class Graph:
 def verify(graph: Graph) -> None:
     """Check what no single node can: that the graph is closed and its sizes can be found."""
     name = graph.name
+    check_node_count(len(graph.nodes))
     if not graph.outputs:
         raise GraphError(f"{name}: a graph needs at least one output")
     if any(node.op is not ops.input_ or node.name is None for node in graph.inputs):

@@ -12,6 +12,7 @@ import numpy as np
 
 from normc_ir.errors import GraphError
 from normc_ir.intervals import Interval
+from normc_ir.limits import check_constant_size
 from normc_ir.sizes import Shape
 from normc_ir.types import DType, TensorType, as_dtype, bool_
 
@@ -151,6 +152,7 @@ def constant(value: Any, dtype: DType | None = None) -> Node:
 
     A scalar keeps its float64 value whatever its type, so an eps of 1e-12 survives in float16.
     """
+    check_constant_size(np.size(value))
     dtype = dtype or as_dtype(np.asarray(value).dtype)
     unrounded = np.ndim(value) == 0 and dtype != bool_
     with np.errstate(all="ignore"):

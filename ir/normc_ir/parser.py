@@ -12,9 +12,10 @@ import numpy as np
 from normc_ir import ops
 from normc_ir.errors import DTypeError, NormcError, ParseError
 from normc_ir.graph import Graph
+from normc_ir.limits import MAX_NODES, MAX_RANK, MAX_TEXT, check_constant_size, check_node_count
 from normc_ir.node import OPS, Node, constant, placeholder
 from normc_ir.printer import FORMAT_VERSION, IMPLIED_PARAMS
-from normc_ir.sizes import Dim, as_dim
+from normc_ir.sizes import Dim, as_dim, factor_of
 from normc_ir.types import DTYPES, TensorType
 
 Item = TypeVar("Item")
@@ -30,6 +31,10 @@ class _Reader:
     """A cursor over tokens. `token` is the next one, or "" at the end."""
 
     def __init__(self, text: str) -> None:
+        if len(text) > MAX_TEXT:
+            raise ParseError(
+                f"text may have at most {MAX_TEXT:,} characters, got {len(text):,}", 1, 1
+            )
         self.text = text
         self.token = ""
         self.start = 0
@@ -83,10 +88,12 @@ class _Reader:
             raise self.unexpected(wanted)
         return table[self.advance()]
 
-    def items(self, brackets: str, read: Callable[[], Item]) -> list[Item]:
+    def items(self, brackets: str, read: Callable[[], Item], most: int = MAX_NODES) -> list[Item]:
         self.expect(brackets[0])
         items = []
         while not self.accept(brackets[1]):
+            if len(items) == most:
+                raise self.unexpected(f"at most {most:,} entries")
             items.append(read())
             if self.token != brackets[1] and not self.accept(","):
                 raise self.unexpected(f"',' or {brackets[1]!r}")
@@ -115,7 +122,7 @@ class _Reader:
     def type(self) -> TensorType:
         with self.blaming(self.start):
             dtype = self.one_of(DTYPES, f"a dtype ({', '.join(DTYPES)})")
-            return dtype[self.items("[]", self.dim)]
+            return dtype[self.items("[]", self.dim, MAX_RANK)]
 
     def constant(self, type: TensorType) -> Node:
         def element() -> float:
@@ -125,7 +132,8 @@ class _Reader:
 
         if not type.shape:
             return constant(element(), type.dtype)
-        start, elements = self.start, self.items("[]", element)
+        check_constant_size(count := factor_of(type.shape.size))
+        start, elements = self.start, self.items("[]", element, count)
         try:
             array = np.reshape(elements, type.shape.resolve({}))
         except (KeyError, ValueError):
@@ -166,6 +174,7 @@ class _GraphReader(_Reader):
         self.expect(":")
         type = self.type()
         with self.blaming(start):
+            check_node_count(len(self.values) + 1)
             node = self.values[name] = build(name, type)
         if node.type != type:
             raise self.error(

@@ -11,8 +11,7 @@ import attrs
 import numpy as np
 
 from normc_ir.errors import ShapeError
-
-MAX_RANK = 32
+from normc_ir.limits import MAX_RANK
 
 
 @attrs.frozen(eq=False, repr=False)

@@ -2,8 +2,8 @@
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
-from normc import bounds, layers
 from normc.checking import Report, check
 from normc.functions import abs_ as abs
 from normc.functions import (
@@ -83,6 +83,9 @@ from normc_ir.parser import parse
 from normc_ir.passes import optimize
 from normc_ir.sizes import Shape
 from normc_ir.types import TensorType, bf16, bool_, f16, f32, f64
+
+if TYPE_CHECKING:
+    from normc import bounds, layers
 
 __all__ = [
     "ArgumentError",
@@ -173,7 +176,7 @@ __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> ModuleType:
-    """`nc.onnx` and `nc.torch` import their extras on first use."""
-    if name in ("onnx", "torch"):
+    """These load on first use, which keeps `import normc` quick and the extras optional."""
+    if name in ("bounds", "layers", "onnx", "torch"):
         return importlib.import_module(f"normc.{name}")
     raise AttributeError(f"module 'normc' has no attribute {name!r}")

@@ -1,5 +1,6 @@
 """Cross-check a kernel against the interpreter."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from normc.kernel import Kernel
 from normc.samples import Case, sample_cases
 from normc_ir.errors import DTypeError, ShapeError
 from normc_ir.interpreter import bind_arguments, evaluate
-from normc_ir.types import Array, DType
+from normc_ir.types import Array, DType, f32, f64
 
 
 @attrs.frozen
@@ -112,10 +113,12 @@ def _compare(kernel: Kernel, case: Case, exact: Any, seed: int) -> list[OutputEr
         rows = zip(results, exact, graph.precisions, slacks, strict=True)
         return [_worst(y, ref, dtype, slack, case.label) for y, ref, dtype, slack in rows]
 
-    errors = worst([0.0] * len(exact))
-    if all(error.ok for error in errors):
-        return errors
-    return worst(conditioning(graph, case.arrays, seed))
+    estimates = conditioning(graph, case.arrays, seed, f64 if f64 in graph.precisions else f32)
+    for slacks in itertools.chain([[0.0] * len(exact)], estimates):
+        errors = worst(slacks)
+        if all(error.ok for error in errors):
+            break
+    return errors
 
 
 def check(kernel: Kernel, /, *arrays: Any, seed: int = 0) -> Report:

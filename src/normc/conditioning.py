@@ -10,9 +10,9 @@ from normc_ir.composites import center
 from normc_ir.graph import Graph
 from normc_ir.interpreter import evaluate
 from normc_ir.node import Node
-from normc_ir.types import Array, DType, f16, f32, f64
+from normc_ir.types import Array, DType, f16, f64
 
-_TRIALS = 10
+_TRIALS = 40
 _UNITS = 8  # of rounding error that each op of a kernel may make
 
 
@@ -84,8 +84,10 @@ class _Rounding:
         return size * (_UNITS * 2.0**-self.work.precision)
 
 
-def conditioning(graph: Graph, arrays: list[Array], seed: int) -> list[Array]:
-    """How far rounding inside the graph can move each output."""
+def conditioning(
+    graph: Graph, arrays: list[Array], seed: int, work: DType
+) -> Iterator[list[Array]]:
+    """How far rounding inside the graph can move each output, in ever more thorough estimates."""
     gaps = []
 
     def record(node: Node, operands: list[Array], value: Array) -> Array:
@@ -94,7 +96,7 @@ def conditioning(graph: Graph, arrays: list[Array], seed: int) -> list[Array]:
         return value
 
     exact = evaluate(graph, arrays, graph.outputs, record)
-    work, rng = f64 if f64 in graph.precisions else f32, np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     spreads = [np.zeros(value.shape) for value in exact]
     for trial in range(_TRIALS):
         disturbed = evaluate(
@@ -102,4 +104,5 @@ def conditioning(graph: Graph, arrays: list[Array], seed: int) -> list[Array]:
         )
         for spread, value, reference in zip(spreads, disturbed, exact, strict=True):
             np.maximum(spread, 2 * distance(value, reference), out=spread)
-    return spreads
+        if (trial + 1) % 10 == 0:
+            yield spreads

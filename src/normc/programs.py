@@ -36,7 +36,13 @@ def _built_in(function: Callable[Parameters, Any]) -> Callable[Parameters, Any]:
             fixed = reduced_axes(arguments.get(keyword, defaults[keyword]), shape, keyword)
         except NormcError:
             return {}  # tracing reports it
-        return {"x": [axis for axis in range(len(shape)) if axis not in fixed]}
+        free = [axis for axis in range(len(shape)) if axis not in fixed]
+        # Loops over a handful of pixels are quick only if they know how few there are.
+        is_tiny = (
+            keyword == "channel_axis"
+            and math.prod(np.shape(arguments["x"])[axis] for axis in free[1:]) < 32
+        )
+        return {"x": free[:1] if is_tiny else free}
 
     arrays = ("x", "gamma", "beta", "mean", "var")
     PROGRAMS[function.__name__] = Jitted(function, "numpy", symbolic_axes, arrays)

@@ -13,6 +13,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from normc.locations import user_frame
 from normc_ir import ops
 from normc_ir.errors import ShapeError, TraceError
+from normc_ir.limits import check_node_count
 from normc_ir.node import Node
 from normc_ir.sizes import Dim, Shape, Size, as_dim, product, quotient
 
@@ -137,6 +138,7 @@ class Tensor(_Arithmetic):
         self.weak = False
         self.is_shared = node.op is ops.input_  # as an array, it would share memory with another
         if (current := recording.get()) and (frame := user_frame()):
+            check_node_count(len(current.locations))
             current.frames[frame] = None
             current.locations.setdefault(node, f"{frame.f_code.co_filename}:{frame.f_lineno}")
 

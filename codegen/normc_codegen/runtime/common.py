@@ -7,7 +7,7 @@ import mmap
 import sys
 import types
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -124,8 +124,10 @@ def matmul(a: Array, b: Array, dtype: np.dtype[Any]) -> Any:
     return a.astype(F64) @ b.astype(F64)
 
 
-def blocks(extent: tuple[int, ...], step: int) -> Iterator[tuple[slice, ...]]:
+def blocks(extent: tuple[int, ...], step: int) -> Iterable[tuple[slice, ...]]:
     """Slices that cover `extent` in memory order, at most `step` indices at a time."""
+    if 0 < math.prod(extent) <= step:
+        return [tuple(map(slice, extent))]
     per_axis = []
     for size in reversed(extent):
         step = max(step, 1)

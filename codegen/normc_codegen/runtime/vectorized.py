@@ -17,6 +17,8 @@ def row_blocks(count: int, step: int) -> Iterable[int | slice]:
     """Slices of `step` rows. A lone row gets an index, so its statistics are cheap scalars."""
     if count == 1:
         return (0,)
+    if count <= step:
+        return (slice(None),)
     step = step or 1
     return (slice(start, start + step) for start in range(0, count, step))
 

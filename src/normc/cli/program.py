@@ -21,6 +21,7 @@ from normc.programs import PROGRAMS
 from normc.tracing import trace
 from normc_ir.errors import ArgumentError, NormcError, ParseError
 from normc_ir.graph import Graph
+from normc_ir.limits import MAX_TEXT
 from normc_ir.parser import parse, parse_type
 from normc_ir.types import TensorType, as_dtype
 
@@ -138,6 +139,8 @@ def _traced(function: Callable[..., Any], values: dict[str, Any]) -> Program:
 
 
 def _read_text(path: str) -> Graph:
+    if (size := Path(path).stat().st_size) > MAX_TEXT:
+        raise ArgumentError(f"{path}: IR text may have at most {MAX_TEXT:,} bytes, got {size:,}")
     try:
         return parse(Path(path).read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
