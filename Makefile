@@ -1,7 +1,7 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
 
-.PHONY: demo test lint test-models
+.PHONY: demo test lint test-models campaign
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
@@ -16,6 +16,11 @@ lint: .venv/ready
 
 test-models: .venv/ready
 	.venv/bin/python -m pytest -m download
+
+campaign: .venv/ready
+	.venv/bin/python tests/campaign.py graphs 0 20000
+	.venv/bin/python tests/campaign.py graphs 0 500 --target numba
+	.venv/bin/python tests/campaign.py text 0 10000
 
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo

@@ -54,10 +54,8 @@ def stage_times(step, nodes):
 
 
 def growth():
-    print(
-        "| Graph | trace | optimize | vjp | parse | schedule | emit NumPy | emit Numba |\n| --- |"
-        + " ---: |" * 7
-    )
+    stages = "trace", "optimize", "vjp", "parse", "schedule", "emit NumPy", "emit Numba"
+    print(f"| Graph | {' | '.join(stages)} |\n| --- |{' ---: |' * len(stages)}")
     for name, step in SHAPES.items():
         small, large = stage_times(step, 1000), stage_times(step, 10_000)
         cells = (f"{b:.2f} s, {b / a:.0f}x" for a, b in zip(small, large, strict=True))

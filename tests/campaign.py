@@ -27,6 +27,7 @@ from normc_codegen import numpy_target, scheduler
 from normc_ir.interpreter import evaluate
 from normc_ir.parser import parse_type
 from random_graphs import random_graph
+from support import as_tuple
 
 LAYOUTS = [
     np.asarray,
@@ -46,10 +47,6 @@ def small_blocks(row_limit):
         mock.patch.object(numpy_target, "_BLOCK_BYTES", 32 * row_limit),
     ):
         yield
-
-
-def as_tuple(results):
-    return results if isinstance(results, tuple) else (results,)
 
 
 def derived(graph, seed):
@@ -131,7 +128,8 @@ def check_graph(seed, target="numpy"):
         if target == "numba":
             source = kernel.source.replace("SERIAL_LIMIT = 2**17", "SERIAL_LIMIT = 40")
             kernel = nc.Kernel(parsed, target, kernel.name, source)
-        assert (report := nc.check(kernel, seed=seed)).ok, report
+        report = nc.check(kernel, seed=seed)
+        assert report.ok, report
     arrays = samples.sample_inputs(graph, {"N": 4, "M": 3}, rng)
     check_layouts(kernel, arrays, rng)
     if target == "numpy":

@@ -1,8 +1,7 @@
 import pytest
 
-from normc import samples
+from campaign import small_blocks
 from normc.kernel import TARGETS
-from normc_codegen import numpy_target, scheduler
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -18,9 +17,6 @@ def target(request):
 
 
 @pytest.fixture
-def tiny_blocks(monkeypatch):
-    """Makes small arrays take the paths of large ones: many blocks, cut rows, accumulators."""
-    monkeypatch.setattr(scheduler, "ROW_LIMIT", 8)
-    monkeypatch.setattr(samples, "ROW_LIMIT", 8)
-    monkeypatch.setattr(scheduler, "_NOT_WORTH_CUTTING", 3)
-    monkeypatch.setattr(numpy_target, "_BLOCK_BYTES", 256)
+def tiny_blocks():
+    with small_blocks(8):
+        yield

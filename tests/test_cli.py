@@ -88,7 +88,7 @@ def test_run(normc):
         ("ir layer_norm x=f32[8] eps=tiny", "eps must be a type"),
         ("ir bad.ir", "bad.ir: line 2, column 12"),
         ("ir x.npy", "must be UTF-8"),
-        ("ir mine.py", "one of pair, bad"),
+        ("ir mine.py", "one of ['pair', 'bad']"),
         ("ir mine.py:bad x=f32[2]", "mine.py:5: NameError"),
         ("emit rms_norm x=f32[8] -o no/folder.py", "no/folder.py"),
         ("run rms_norm x=absent.npy -o y.npy", "absent.npy"),

@@ -20,6 +20,8 @@ def test_examples_and_links(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("x.npy", normal(4, 768))
     np.savez("boxes.npz", x_lo=normal(2, 8), x_hi=normal(2, 8) + 0.1)
+    graph = nc.trace(nc.layer_norm, nc.f32["N", 8], normal(8))
+    Path("model.onnx").write_bytes(nc.onnx.export(graph).SerializeToString())
     text, namespace = page.read_text(encoding="utf-8"), {"__name__": "example"}
     for language, code in re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         if language == "python":

@@ -12,7 +12,7 @@ import transformer_norms
 from catalog import CATALOG
 from normc_ir.node import placeholder
 from random_graphs import random_graph
-from support import as_tuple, normal
+from support import normal
 
 ROWS, WIDTH = nc.f32["N", 96], nc.f32[96]
 
@@ -164,26 +164,3 @@ def test_check_says_where():
 def test_check_allows_what_conditioning_explains(target):
     kernel = nc.compile(nc.trace(lambda x, r: nc.layer_norm(x + r), ROWS, ROWS), target)
     assert nc.check(kernel, normal(4, 96) + 1e5, normal(4, 96, seed=1)).ok
-
-
-@pytest.mark.parametrize("cut_rows", [False, True])
-@pytest.mark.parametrize("first_seed", range(0, 120, 20))
-def test_random_graphs(first_seed, cut_rows, request):
-    if cut_rows:
-        request.getfixturevalue("tiny_blocks")
-    for seed in range(first_seed, first_seed + (20 if cut_rows else 5)):
-        kernel = nc.compile(random_graph(seed))
-        assert (report := nc.check(kernel)).ok, (seed, report)
-
-
-def test_random_graphs_in_place(tiny_blocks):
-    for seed in range(200):
-        kernel = nc.compile(graph := random_graph(seed))
-        arrays = nc.samples.sample_inputs(graph, {"N": 6, "M": 4}, np.random.default_rng(seed))
-        expected = as_tuple(kernel(*arrays))
-        free = {(x.shape, x.dtype): x for x in arrays}
-        out = tuple(free.pop((y.shape, y.dtype), None) for y in expected)
-        for got, y in zip(
-            as_tuple(kernel(*arrays, out=out if out[1:] else out[0])), expected, strict=True
-        ):
-            assert got.tobytes() == y.tobytes(), seed

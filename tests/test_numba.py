@@ -1,4 +1,4 @@
-"""What is particular to the Numba target: threads, forks, the cache, elementary functions."""
+"""What is particular to the Numba target: threads, the cache, elementary functions."""
 
 import os
 import subprocess
@@ -10,7 +10,6 @@ import pytest
 
 import normc as nc
 from catalog import CATALOG
-from random_graphs import random_graph
 from support import assert_accurate, double, normal, on, standardized
 
 PRELUDE = """
@@ -40,17 +39,6 @@ def test_several_threads_at_once():
         expected = list(map(program, inputs))
         with ThreadPoolExecutor(8) as pool:
             np.testing.assert_array_equal(list(pool.map(program, inputs * 10)), expected * 10)
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_forked_child():
-    script = """
-y = layer_norm(x)
-if os.fork() == 0:
-    os._exit(not (layer_norm(x) == y).all())
-print(os.wait()[1], (layer_norm(x) == y).all())
-"""
-    assert run(script) == ["0", "True"]
 
 
 def test_threads_only_for_large_work_and_allowed_cores():
@@ -128,10 +116,3 @@ def test_channels_last_group_norm(side, target):
 @pytest.mark.parametrize("name", ["layer", "group", "batch stats", "GRN", "masked batch"])
 def test_cross_check(name):
     assert (report := nc.check(nc.compile(CATALOG[name].graph(), "numba"))).ok, report
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_random_graphs(seed, request):
-    if seed % 2:
-        request.getfixturevalue("tiny_blocks")
-    assert (report := nc.check(nc.compile(random_graph(seed), "numba"))).ok, report

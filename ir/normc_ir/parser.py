@@ -90,7 +90,7 @@ class _Reader:
 
     def items(self, brackets: str, read: Callable[[], Item], most: int = MAX_NODES) -> list[Item]:
         self.expect(brackets[0])
-        items = []
+        items: list[Item] = []
         while not self.accept(brackets[1]):
             if len(items) == most:
                 raise self.unexpected(f"at most {most:,} entries")

@@ -65,7 +65,7 @@ class Report:
         return "\n  ".join([head, *lines, *self.faults])
 
 
-def _worst(got: Array, exact: Array, dtype: DType, slack: Array | float, case: str) -> OutputError:
+def _worst(got: Array, exact: Array, dtype: DType, slack: Array, case: str) -> OutputError:
     if not got.size:
         return OutputError()
     # A result beyond its type's range rightly becomes infinite.
@@ -109,12 +109,12 @@ def _compare(kernel: Kernel, case: Case, exact: Any, seed: int) -> list[OutputEr
     if got != declared:
         return f"the kernel returned {got}, expected {declared}"
 
-    def worst(slacks: list[Any]) -> list[OutputError]:
+    def worst(slacks: list[Array]) -> list[OutputError]:
         rows = zip(results, exact, graph.precisions, slacks, strict=True)
         return [_worst(y, ref, dtype, slack, case.label) for y, ref, dtype, slack in rows]
 
     estimates = conditioning(graph, case.arrays, seed, f64 if f64 in graph.precisions else f32)
-    for slacks in itertools.chain([[0.0] * len(exact)], estimates):
+    for slacks in itertools.chain([[np.zeros(())] * len(exact)], estimates):
         errors = worst(slacks)
         if all(error.ok for error in errors):
             break

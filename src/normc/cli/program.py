@@ -112,7 +112,7 @@ def _function_in(path: str, name: str) -> Callable[..., Any]:
             for k, v in namespace.items()
             if getattr(v, "__module__", None) == namespace["__name__"]
         ]
-        raise ArgumentError(f"write {path}:FUNCTION with one of {', '.join(defined)}; got {name!r}")
+        raise ArgumentError(f"write {path}:FUNCTION with one of {defined}; got {name!r}")
     return function  # type: ignore[no-any-return]
 
 
@@ -176,8 +176,8 @@ def _stored(path: str, graph: Graph, values: dict[str, Any]) -> Program:
 def load_program(source: str, values: dict[str, Any]) -> Program:
     if source in PROGRAMS:
         return _traced(PROGRAMS[source], values)
-    path, _, name = (source, "", "") if source.endswith(".py") else source.rpartition(":")
-    if path.endswith(".py"):
+    path, _, name = (source, "", "") if source.lower().endswith(".py") else source.rpartition(":")
+    if path.lower().endswith(".py"):
         with _users_code(path):
             return _traced(_function_in(path, name), values)
     if model := re.fullmatch(r"(.*?\.onnx)(?::(.*))?", source, re.IGNORECASE):
