@@ -84,9 +84,8 @@ def memory():
     for call in range(1, 100_001):
         nc.rms_norm(np.ones(rng.integers(1, 300, 2), np.float32), eps=rng.random())
         if call in (1000, 10_000, 100_000):
-            print(
-                f"after {call:,} calls: peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB"
-            )
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            print(f"after {call:,} calls: peak {peak:.0f} MB")
 
 
 if __name__ == "__main__":

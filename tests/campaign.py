@@ -43,8 +43,7 @@ def small_blocks(row_limit):
     """Makes small arrays take the paths of large ones: many blocks, cut rows, accumulators."""
     with (
         mock.patch.multiple(scheduler, ROW_LIMIT=row_limit, _NOT_WORTH_CUTTING=row_limit // 2 - 1),
-        mock.patch.object(samples, "ROW_LIMIT", row_limit),
-        mock.patch.object(numpy_target, "_BLOCK_BYTES", 32 * row_limit),
+        mock.patch.object(numpy_target, "BLOCK_BYTES", 32 * row_limit),
     ):
         yield
 
@@ -122,7 +121,8 @@ def check_bounds(graph, arrays, exact, rng):
 
 def check_graph(seed, target="numpy"):
     graph, rng = derived(random_graph(seed), seed), np.random.default_rng(seed)
-    assert str(parsed := nc.parse(str(graph))) == str(graph), "the text changes"
+    parsed = nc.parse(str(graph))
+    assert str(parsed) == str(graph), "the text changes"
     with small_blocks(8 if seed % 2 else 400):
         kernel = nc.compile(parsed, target)
         if target == "numba":

@@ -48,7 +48,7 @@ class _Program:
         return self.rng.choice(BINARY)(*pair)
 
     def with_constant(self, x, pool):
-        if not x.ndim or not isinstance(x.shape[-1], int):
+        if not x.ndim or type(x.shape[-1]) is not int:
             return x + 1
         table = np.array([self.rng.uniform(-2, 2) for _ in range(x.shape[-1])], x.dtype)
         return self.rng.choice([nc.add, nc.multiply])(x, table)
@@ -83,7 +83,7 @@ class _Program:
 
     def matmul(self, x, pool):
         other = self.rng.choice(pool)
-        if x.ndim and isinstance(x.shape[-1], int) and self.rng.random() < 0.5:
+        if x.ndim and type(x.shape[-1]) is int and self.rng.random() < 0.5:
             other = np.array(
                 [[self.rng.uniform(-1, 1) for _ in range(3)] for _ in range(x.shape[-1])], x.dtype
             )

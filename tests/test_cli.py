@@ -86,6 +86,7 @@ def test_run(normc):
         ("ir layer_norm x=f32[N,8] gamma=f32[9]", "gamma must have shape [8]"),
         ("ir layer_norm x=f32[8] x=f32[8]", "x is given twice"),
         ("ir layer_norm x=f32[8] eps=tiny", "eps must be a type"),
+        ("emit mine.py:pair x=f32[2] -o ./mine.py", "the program's own file"),
         ("ir bad.ir", "bad.ir: line 2, column 12"),
         ("ir x.npy", "must be UTF-8"),
         ("ir mine.py", "one of ['pair', 'bad']"),

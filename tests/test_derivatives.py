@@ -216,3 +216,13 @@ def test_the_maximum_of_a_rounded_value_keeps_its_tie(scale, target, tiny_blocks
     np.testing.assert_allclose(
         grad_x, (np.arange(40)[:, None] == (x * w).argmax(0)) * w * scale, rtol=1e-6
     )
+
+
+def test_an_inner_gradient_at_a_fixed_point_sees_the_outer_variable():
+    assert nc.grad(lambda a: nc.grad(lambda b: a * a * b)(2.0))(3) == 6
+
+
+def test_norm_and_std_have_a_finite_gradient_at_zero():
+    unit = nc.grad(lambda x: (x / np.maximum(np.linalg.norm(x), 0.5)).sum())
+    scores = nc.grad(lambda x: ((x - x.mean()) / (x.std() + 0.5) * np.arange(3)).sum())
+    assert (unit(np.zeros(3)).tolist(), scores(np.ones(3)).tolist()) == ([2, 2, 2], [-2, 0, 2])

@@ -17,6 +17,7 @@ np.where(x > 0, 1.0, 0.0)
 np.isfinite(x); np.isnan(x); (x > 0).any(0); np.all(x > -1, axis=-1); (x > 0).max(1); (x > 0).mean()
 x.sum(); x.sum(1); np.mean(x, (0, 2), keepdims=True); x.var(-1); np.std(x, 0, ddof=1)
 x.max(0); x.min()
+x.mean(1, where=x > -9); np.sum(x, where=v > 0); np.var(x, 0, correction=1); x.std(0, None, None, 1)
 x.mean(-1, dtype=np.float64); x.astype(np.float16); x.astype(bool); nc.astype(x, nc.f64); x.var(())
 np.linalg.norm(x); np.linalg.norm(x, axis=-1, keepdims=True); np.linalg.norm(x, 1, 0)
 np.linalg.norm(x, np.inf, 1); x.reshape(-1, 2, 2); np.reshape(x, (x.shape[0], -1)); x.flatten()
@@ -72,9 +73,10 @@ def test_a_shape_error_names_everything():
         ("np.sin(x)", "numpy.sin is not supported"),
         ("np.add.accumulate(x)", "add.accumulate is not supported"),
         ("x.cumsum()", "ndarray.cumsum is not supported"),
-        ("x.mean(where=True)", "'where'"),
+        ("x.mean(order=1)", "'order'"),
+        ("x * (x.shape[0] in {1, 2})", "symbolic size"),
         ("x if x.sum() > 0 else -x", "use nc.where"),
-        ("np.asarray(x)", "conversion to an array"),
+        ("np.asarray(x)", "leave out np.asarray"),
         ("x[0]", "only None, : and ..."),
         ("x if x.shape[0] == 1 else -x", "symbolic size"),
         ("x.mean(2)", "axis 2 is out of range for shape [N, 4]"),

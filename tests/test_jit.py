@@ -113,3 +113,47 @@ def test_bad_arguments():
         nc.jit(abs, target="cuda")
     with pytest.raises(nc.DTypeError, match="c must be an array or hashable, got dict"):
         nc.jit(lambda x, c: x)(ONE, {})
+
+
+def test_type_tests_go_as_they_do_on_arrays():
+    def program(x, gain):
+        x = x * gain if isinstance(gain, np.ndarray) else x
+        return x * (2 if isinstance(x.shape[0], int) else 3) * (5 if x.shape[0] in {1, 2} else 7)
+
+    for rows in 2, 3:
+        x = normal(rows, 4)
+        np.testing.assert_allclose(nc.jit(program)(x, x[0]), program(x, x[0]), rtol=1e-6)
+
+
+def test_integer_arguments_keep_their_dtype_and_promote_as_in_numpy():
+    pixels = np.uint8([0, 51, 255])
+    for program in (
+        lambda x, w: x / np.iinfo(x.dtype).max,
+        lambda x, w: w * x[None],
+        lambda x, w: x.mean(),
+    ):
+        for _ in range(2):
+            np.testing.assert_allclose(
+                nc.jit(program)(pixels, ONE), program(pixels, ONE), strict=True
+            )
+
+
+def test_a_function_may_not_store_a_traced_value():
+    state = SimpleNamespace(total=0.0)
+
+    def program(x):
+        state.total = state.total + x.sum()
+        return x
+
+    with pytest.raises(nc.TraceError, match="stores a traced value"):
+        nc.jit(program)(ONE)
+
+
+def test_layers_trace_and_their_changes_are_seen():
+    layer, x = nc.layers.BatchNorm(8).eval(), normal(2, 8)
+    program = nc.jit(lambda x: 2 * layer(x))
+    for layer.running_mean[0] in 0, 5:
+        np.testing.assert_allclose(program(x), 2 * layer(x), rtol=1e-6)
+    layer.train()
+    with pytest.raises(nc.TraceError, match="training mode"):
+        program(x)

@@ -95,3 +95,29 @@ def test_other_devices_are_refused():
         nc.DTypeError, match=r"argument 2 must be a dense CPU tensor, got .* on meta"
     ):
         nc.torch.function(nc.rms_norm)(torch.ones(3), torch.ones(3, device="meta"))
+
+
+def test_a_modules_attributes_and_buffers_are_watched():
+    class Scale(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.eps = 1.0
+            self.register_buffer("gain", torch.ones(1))
+
+        def program(self, x):
+            return (x + self.eps) * self.gain
+
+    function, one = nc.torch.function((module := Scale()).program), torch.ones(1)
+    assert function(one) == function(one) == 2
+    module.eps = 2.0
+    assert function(one) == 3
+    module.gain.data.mul_(2)
+    assert function(one) == 6
+
+
+def test_mixing_torch_in_is_refused_clearly():
+    weight = torch.ones(3, requires_grad=True)
+    with pytest.raises(nc.DTypeError, match=r"arguments of nc\.torch\.function"):
+        nc.torch.function(lambda x: x * weight)(torch.ones(3))
+    with pytest.raises(nc.TraceError, match="rsqrt cannot be traced"):
+        nc.torch.function(lambda x: torch.rsqrt(x))(weight)

@@ -10,7 +10,7 @@ from normc_codegen.source import indent, tuple_of, wrapped
 from normc_ir.types import bool_, f32
 
 # Of one array. Each NumPy call costs about a microsecond, which outweighs a smaller, faster cache.
-_BLOCK_BYTES = 3 * 2**19
+BLOCK_BYTES = 3 * 2**19
 _CACHE_BYTES = (
     3 * 2**20
 )  # of all the arrays of a block; a redo in float64 takes twice this as scratch
@@ -37,7 +37,7 @@ class _Emitter:
     def step_size(self, step: Pass, arrays: int) -> str:
         """How many indices of the cut axes make a block."""
         itemsize = self.schedule.work.dtype.itemsize
-        elements = min(_BLOCK_BYTES, _CACHE_BYTES // max(arrays, 1)) // itemsize
+        elements = min(BLOCK_BYTES, _CACHE_BYTES // max(arrays, 1)) // itemsize
         rows = step.row_sizes
         if all(isinstance(row, int) for row in rows):
             return str(max(elements // max(map(estimate, rows)), 1))

@@ -7,6 +7,7 @@ A trace fixes the globals, closure variables and attributes that it reads. Witho
 import functools
 import inspect
 import operator
+import os
 import sys
 from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -15,13 +16,19 @@ from typing import Any
 import numpy as np
 
 from normc.locations import is_library
+from normc.tensor import Tensor
 
 _MISSING = object()
 _IMMUTABLE = (int, float, str, bytes, type(None), np.generic, np.dtype, np.ufunc)
 
 
-def _is_foreign(module: object) -> bool:
-    return is_library(module) or str(module).partition(".")[0] in sys.stdlib_module_names
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def _is_installed(package: str) -> bool:
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
 
 
 def _names_in(code: CodeType) -> list[str]:
@@ -34,6 +41,9 @@ def _items(container: Any) -> list[Any]:
 
 
 def _bits(array: Any) -> tuple[Any, ...]:
+    if not isinstance(array, np.ndarray):  # a torch tensor, which counts most changes to itself
+        is_plain = array.is_cpu and not array.requires_grad and array.dtype.itemsize != 2
+        return array._version, array.data_ptr(), is_plain and array.numpy().tobytes()
     return array.shape, array.dtype, array.tobytes()
 
 
@@ -46,6 +56,10 @@ class Captures:
         self._arrays: list[tuple[Any, tuple[Any, ...]]] = []
         self.names = {"__call__", *names}
         self._pending = list(roots)
+        self._own_packages = {
+            _package(getattr(getattr(root, "func", root), "__module__", ""))
+            for root in self._pending
+        }
         self._objects: list[tuple[Any, set[str]]] = []  # each with the names already tried on it
         seen: dict[int, Any] = {}
         while self._pending:
@@ -62,6 +76,16 @@ class Captures:
     def __bool__(self) -> bool:
         return bool(self._bindings or self._containers or self._arrays)
 
+    @property
+    def holds_traced_value(self) -> bool:
+        return any(type(value) is Tensor for _, value in self._bindings)
+
+    def _is_foreign(self, module: object) -> bool:
+        """Libraries are not searched: their state is vast, and is not the program's."""
+        package = _package(module)
+        is_installed = package not in self._own_packages and _is_installed(package)
+        return is_library(module) or package in sys.stdlib_module_names or is_installed
+
     def unchanged(self) -> bool:
         for read, value in self._bindings:
             if read() is not value:
@@ -74,12 +98,12 @@ class Captures:
 
     def _watch(self, read: Callable[..., Any], *arguments: Any) -> None:
         value = read(*arguments)
-        if not (isinstance(value, ModuleType) and _is_foreign(value.__name__)):
+        if not (isinstance(value, ModuleType) and self._is_foreign(value.__name__)):
             self._bindings.append((functools.partial(read, *arguments), value))
             self._pending.append(value)
 
     def _visit(self, value: Any) -> None:
-        if isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray) or hasattr(type(value), "data_ptr"):
             self._arrays.append((value, _bits(value)))
         elif isinstance(value, tuple | list | dict | set):
             self._pending += _items(value)
@@ -93,11 +117,15 @@ class Captures:
             self._visit_function(value)
         elif is_library(type(value).__module__) and hasattr(value, "__wrapped__"):
             self._pending.append(value.__wrapped__)
+        elif is_library(type(value).__module__):  # a layer's own code reads all of its state
+            self._pending.append(vars(value) if hasattr(value, "state_dict") else None)
+        elif isinstance(value, type) and self._is_foreign(value.__module__):
+            pass
         elif not inspect.isroutine(value):
             self._objects.append((value, set()))
 
     def _visit_function(self, function: FunctionType) -> None:
-        if _is_foreign(function.__globals__.get("__name__")):
+        if self._is_foreign(function.__globals__.get("__name__")):
             self._pending.append(getattr(function, "__wrapped__", None))
             return
         names = _names_in(function.__code__)
@@ -111,7 +139,10 @@ class Captures:
 
     def _visit_attribute(self, owner: Any, name: str) -> None:
         found = inspect.getattr_static(owner, name, _MISSING)
-        if isinstance(found, property):
+        if found is _MISSING and hasattr(type(owner), "__getattr__"):  # as a torch module has
+            if name[0] != "_" and getattr(owner, name, None) is getattr(owner, name, _MISSING):
+                self._watch(getattr, owner, name, _MISSING)
+        elif isinstance(found, property):
             self._pending.append(found.fget)
         elif isinstance(found, FunctionType | staticmethod | classmethod):
             self._pending.append(getattr(found, "__func__", found))

@@ -10,6 +10,7 @@ from normc_ir.composites import center
 from normc_ir.graph import Graph
 from normc_ir.interpreter import evaluate
 from normc_ir.node import Node
+from normc_ir.patterns import behind_views
 from normc_ir.types import Array, DType, f16, f64
 
 _TRIALS = 40
@@ -53,17 +54,33 @@ class _Rounding:
         self, work: DType, rng: np.random.Generator, coherent: bool, gaps: Iterator[Array]
     ) -> None:
         self.work, self.rng, self.coherent, self.gaps = work, rng, coherent, gaps
+        self.rounded: set[Node] = set()
+
+    def reads_rounded(self, node: Node) -> bool:
+        return any(x in self.rounded or behind_views(x) in self.rounded for x in node.inputs)
 
     def __call__(self, node: Node, operands: list[Array], value: Array) -> Array:
-        if _is_comparison(node):  # one that rounding could tip goes either way
+        if _is_comparison(node):  # one that rounding or regrouping could tip goes either way
             gap = next(self.gaps)
             is_close = np.abs(gap) < 2 * np.abs(operands[0] - operands[1] - gap)
+            is_close |= ~np.isfinite(gap) & self.reads_rounded(node)
             return np.where(is_close, self.signs(value) > 0, value)
-        if node.op.exact or not node.dtype.is_float:
+        is_exact = node.op.exact and node.op is not ops.retype
+        if not node.dtype.is_float or (is_exact and not self.reads_rounded(node)):
+            return value
+        if node.inputs:
+            self.rounded.add(node)
+        if is_exact:
             return value
         size = self.size(node, operands, value)
         noise = self.signs(value) * self.rng.uniform(0.5, 1, value.shape) * size
-        return np.where(np.isfinite(value + size), value + noise, value)
+        # Where even float64 overflows, the reference is no reference.
+        overflows = np.isinf(value) & any(
+            np.any(np.isfinite(x) & (abs(x) > 1e100)) for x in operands
+        )
+        return np.where(
+            overflows, np.nan, np.where(np.isfinite(value + size), value + noise, value)
+        )
 
     def signs(self, value: Array) -> Array:
         return np.asarray(self.rng.choice([-1.0, 1.0], () if self.coherent else value.shape))
@@ -73,7 +90,7 @@ class _Rounding:
             is_rounded_twice = node.inputs[0].inputs and node.inputs[0].dtype.is_float
             return _last_place(value, node.dtype) * bool(is_rounded_twice)
         size: Array = np.abs(value)
-        if not operands:
+        if not operands or node.op is ops.retype:
             size = size * (value != value.astype(self.work.dtype))
         elif node.op in (ops.sum_, ops.mean, ops.matmul):
             assert node.op.evaluate
@@ -81,6 +98,7 @@ class _Rounding:
         elif node.op is center:
             count = math.prod(value.shape[axis] for axis in node.params["axes"])
             size = size + size.sum(node.params["axes"], keepdims=True) / max(count, 1)
+            size = size + np.abs(operands[0]) * self.reads_rounded(node)  # two passes may differ
         return size * (_UNITS * 2.0**-self.work.precision)
 
 

@@ -232,14 +232,40 @@ def _reduce(op: Op, a: Any, axis: Any, dtype: Any, keepdims: bool) -> Tensor:
     return Tensor(result if keepdims else result.reshaped(kept))
 
 
+def _no_out(out: Any) -> None:
+    if out is not None:
+        raise TraceError("a reduction in a traced program cannot take out=")
+
+
 @bind(np.sum)
-def sum_(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    return _reduce(ops.sum_, a, axis, dtype, keepdims)
+def sum_(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    *,
+    where: Any = None,
+) -> Tensor:
+    _no_out(out)
+    return _reduce(ops.sum_, a if where is None else np.where(where, a, 0), axis, dtype, keepdims)
 
 
 @bind(np.mean)
-def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
-    return _reduce(ops.mean, a, axis, dtype, keepdims)
+def mean(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    *,
+    where: Any = None,
+) -> Any:
+    _no_out(out)
+    if where is None:
+        return _reduce(ops.mean, a, axis, dtype, keepdims)
+    total, count = (sum_(x, axis, dtype, None, keepdims, where=where) for x in (a, np.ones_like(a)))
+    return total / count
 
 
 @bind(np.max, np.amax)
@@ -254,10 +280,18 @@ def min_(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
 
 @bind(np.var)
 def var(
-    a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: float = 0,
+    keepdims: bool = False,
+    *,
+    correction: float = 0,
 ) -> Any:
+    _no_out(out)
     result = _reduce(composites.variance, a, axis, dtype, keepdims)
-    if ddof == 0:
+    if (ddof := ddof or correction) == 0:
         return result
     shape = as_node(a, "var").shape
     count = product(shape[index] for index in reduced_axes(axis, shape, "var: axis"))
@@ -265,11 +299,15 @@ def var(
     return result * (n / maximum(n - ddof, 0))
 
 
+def _root_of_squares(total: Tensor) -> Any:
+    """A norm's derivative at zero is zero, as that of `abs` is. `sqrt` would make it NaN."""
+    is_zero = total == 0
+    return where(is_zero, 0, sqrt(where(is_zero, 1, total)))
+
+
 @bind(np.std)
-def std(
-    a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
-) -> Any:
-    return sqrt(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+def std(a: Any, *args: Any, **kwargs: Any) -> Any:
+    return _root_of_squares(var(a, *args, **kwargs))
 
 
 @bind(np.any)
@@ -285,7 +323,7 @@ def _all(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 @bind(np.linalg.vector_norm)
 def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Any:
     if ord == 2:
-        return sqrt(sum_(square(x), axis, keepdims=keepdims))
+        return _root_of_squares(sum_(square(x), axis, keepdims=keepdims))
     if ord in (math.inf, -math.inf):
         return (max_ if ord > 0 else min_)(abs_(x), axis, keepdims=keepdims)
     if ord == 0:

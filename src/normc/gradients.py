@@ -68,14 +68,15 @@ def grad(function: Any, wrt: Wrt = None, *, target: str = "numpy") -> Any:
     @functools.wraps(function, updated=())
     def gradient(*args: Any, **kwargs: Any) -> Any:
         values = (*args, *kwargs.values())
-        if any(type(value) is float for value in values):
+        if any(type(value) in (int, float) for value in values):
             alone = wrt is None and not any(
                 isinstance(x, np.ndarray | list | Symbolic) for x in values
             )
 
             def as_input(name: str, value: Any) -> Any:
+                is_chosen = name in names or (alone and (type(value) is float or len(values) == 1))
                 return (
-                    np.array(value) if type(value) is float and (alone or name in names) else value
+                    np.array(value, float) if type(value) in (int, float) and is_chosen else value
                 )
 
             args, kwargs = map_arguments(function, (args, kwargs), as_input)

@@ -13,10 +13,10 @@ from normc.captures import Captures
 from normc.kernel import Kernel, check_target, compile_graph
 from normc.locations import located
 from normc.operands import real_array
-from normc.tensor import Symbolic
-from normc.tracing import Arguments, map_arguments, name_of, trace
-from normc_ir.errors import DTypeError, NormcError, from_builtin
-from normc_ir.types import Array, TensorType, as_dtype
+from normc.tensor import Symbolic, recording
+from normc.tracing import Arguments, IntegerType, map_arguments, name_of, trace
+from normc_ir.errors import DTypeError, NormcError, TraceError, from_builtin
+from normc_ir.types import Array, TensorType, as_dtype, f64
 
 MAX_KERNELS = 64  # per jitted function
 _MAX_CALL_SHAPES = 256
@@ -51,7 +51,7 @@ class _Shortcut(NamedTuple):
 
 
 class _NotArrays(Exception):
-    """A call has traced tensors or Dask arrays."""
+    """A call has Dask arrays, or traced tensors among its arguments or in its closure."""
 
 
 def _plain(value: Any) -> Any:
@@ -132,7 +132,9 @@ class Jitted:
                 return kernel.function(*arrays)
             except (ValueError, TypeError) as error:
                 raise located(from_builtin(error)) from None
-        if any(isinstance(value, Symbolic) for value in (*args, *kwargs.values())):
+        if recording.get() or any(
+            isinstance(value, Symbolic) for value in (*args, *kwargs.values())
+        ):
             return self.function(*args, **kwargs)
         from normc.dask import call_lazily  # which imports Dask
 
@@ -177,6 +179,8 @@ class Jitted:
     def _resolve_slowly(
         self, key: list[Any], given: list[Array], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Kernel, list[Array]]:
+        if recording.get() and Captures([self.function]).holds_traced_value:
+            raise _NotArrays
         # With the very arrays that the key saw, so that they can be found again below.
         pending, values = iter(given), [*args, *kwargs.values()]
         values = [
@@ -211,13 +215,13 @@ class Jitted:
         else:
             is_array = name in self._array_names and value is not None
         if is_array:
-            array = real_array(value, label)
-            return array.astype(np.float64) if array.dtype.kind in "iu" else array
+            return real_array(value, label)
         try:
             hash(_static_key(value))
         except TypeError:
             raise DTypeError(
-                f"{label} must be an array or hashable, got {type(value).__name__}"
+                f"{label} must be an array or hashable, got {type(value).__name__}; "
+                "pass each array as an argument of its own"
             ) from None
         return value
 
@@ -246,7 +250,12 @@ class Jitted:
         if not captures.unchanged():
             self._forget()
             return self._specialize(args, kwargs)
-        return kernel, [x for x in values.values() if isinstance(x, np.ndarray)], captures
+        arrays = [x for x in values.values() if isinstance(x, np.ndarray)]
+        return (
+            kernel,
+            [x.astype(np.float64) if x.dtype.kind in "iu" else x for x in arrays],
+            captures,
+        )
 
     def _signatures(self, values: dict[str, Any]) -> Iterator[tuple[tuple[str, Any], ...]]:
         """The types to try: all the symbolic sizes, then the batch alone, then none."""
@@ -264,7 +273,15 @@ class Jitted:
                         dims[axis] = symbols.setdefault(
                             (axis, dims[axis]), f"N{len(symbols) or ''}"
                         )
-                signature.append((name, as_dtype(value.dtype)[dims]))
+                is_integer = value.dtype.kind in "iu"
+                signature.append(
+                    (
+                        name,
+                        IntegerType(f64, dims, value.dtype)
+                        if is_integer
+                        else as_dtype(value.dtype)[dims],
+                    )
+                )
             yield tuple(signature)
 
     def _compile(
@@ -285,6 +302,11 @@ class Jitted:
         finally:
             captures = Captures([self.function])
             self._captures = captures or None
+        if captures.holds_traced_value:
+            raise TraceError(
+                f"{name_of(self.function)} stores a traced value outside itself, which a kernel "
+                "cannot do: return the value instead"
+            )
         statics = (x.value for _, x in signature if isinstance(x, _Static))
         return compile_graph(graph, self.target), Captures(statics, captures.names)
 

@@ -15,7 +15,7 @@ from normc.operands import integer, listed_axes, real_array
 from normc.programs import PROGRAMS
 from normc.tensor import Tensor
 from normc_ir.derivatives import vjp
-from normc_ir.errors import ArgumentError, DTypeError, ShapeError
+from normc_ir.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from normc_ir.sizes import Shape
 from normc_ir.types import Array, as_dtype, f32, promote
 
@@ -172,8 +172,8 @@ class Layer:
     def _check_shape(self, shape: tuple[int, ...]) -> None:
         raise NotImplementedError
 
-    def _checked(self, x: Any) -> Array:
-        array = x if type(x) is np.ndarray else real_array(x, f"{self._name}: x")
+    def _checked(self, x: Any) -> Any:
+        array: Any = x if type(x) in (np.ndarray, Tensor) else real_array(x, f"{self._name}: x")
         try:
             self._check_shape(array.shape)
         except ShapeError as error:
@@ -315,6 +315,11 @@ class BatchNorm(_ChannelNorm):
 
     def __call__(self, x: Any) -> Any:
         x = self._checked(x)
+        if self.training and isinstance(x, Tensor):
+            raise TraceError(
+                "BatchNorm in training mode updates its buffers, which a traced program cannot do: "
+                "call eval(), or use nc.batch_norm_train_stats"
+            )
         if not self.training or x.size == 0:
             return super().__call__(x)
         y, mean, var = _forward("batch_norm_train_stats", self.target)(x, **self._call()[1])

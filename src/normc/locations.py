@@ -7,16 +7,8 @@ from types import FrameType
 
 from normc_ir.errors import NormcError
 
-_LIBRARIES = (
-    "normc",
-    "normc_ir",
-    "normc_codegen",
-    "numpy",
-    "attr",
-    "functools",
-    "contextlib",
-    "runpy",
-)
+OWN_PACKAGES = ("normc", "normc_ir", "normc_codegen")
+_LIBRARIES = (*OWN_PACKAGES, "numpy", "attr", "functools", "contextlib", "runpy")
 _MARK = "\n  at "
 
 
@@ -28,7 +20,8 @@ def user_frame() -> FrameType | None:
     """The innermost running frame that is neither normc's nor NumPy's."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and is_library(frame.f_globals.get("__name__")):
-        frame = frame.f_back
+        # What called the command line is only its launcher.
+        frame = None if frame.f_globals["__name__"] == "normc.cli" else frame.f_back
     return frame
 
 

@@ -25,6 +25,11 @@ def real_array(value: Any, label: str) -> Array:
         array = np.asarray(value)
     except ValueError:
         raise ShapeError(f"{label} must be an array, got a ragged sequence") from None
+    except (RuntimeError, TypeError) as error:
+        raise DTypeError(
+            f"{label} must convert to a NumPy array, but: {error} "
+            "(torch tensors that need gradients must be arguments of nc.torch.function)"
+        ) from None
     if array.dtype.kind not in "iub" and array.dtype.name not in (
         "float16",
         "bfloat16",
@@ -56,6 +61,17 @@ def as_float(node: Node) -> Node:
 
 def common_dtype(values: Sequence[Any], nodes: Sequence[Node]) -> DType:
     strong = [node.dtype for value, node in zip(values, nodes, strict=True) if not is_weak(value)]
+    integers = [
+        value.integer_dtype
+        for value in values
+        if isinstance(value, Tensor) and value.integer_dtype is not None
+    ]
+    if integers and sum(dtype.is_float for dtype in strong) > len(
+        integers
+    ):  # float32 * uint8 stays float32
+        for _ in integers:
+            strong.remove(f64)
+        strong += [as_dtype(np.result_type(integer, np.float16)) for integer in integers]
     dtype = functools.reduce(promote, strong, bool_)
     return dtype if dtype.is_float else functools.reduce(promote, (node.dtype for node in nodes))
 

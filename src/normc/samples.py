@@ -1,11 +1,12 @@
 """Seeded inputs for a graph: ordinary ones, and those that break careless kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from normc_codegen.scheduler import ROW_LIMIT, schedule
+from normc_codegen import numpy_target
+from normc_codegen.scheduler import schedule
 from normc_ir.graph import Graph
 from normc_ir.preconditions import eps_inputs
 from normc_ir.sizes import Dim, resolve, symbols_of
@@ -53,27 +54,32 @@ def sample_inputs(
     return arrays
 
 
-def _past(dims: list[Dim], symbol: str, sizes: dict[str, int]) -> dict[str, int] | None:
-    """Sizes at which the largest of `dims` that has this symbol just outgrows a block."""
+def _past(
+    limit: int, dims: Sequence[Dim], symbol: str, sizes: dict[str, int]
+) -> dict[str, int] | None:
+    """Sizes at which the largest of `dims` that has this symbol just outgrows `limit`."""
     growing = [dim for dim in dims if symbol in symbols_of(dim)]
     if not growing:
         return None
     dim = max(growing, key=lambda dim: resolve(dim, sizes))
     others = resolve(dim, sizes | {symbol: 1})
-    return sizes | {symbol: int((ROW_LIMIT / others) ** (1 / symbols_of(dim).count(symbol))) + 3}
+    return sizes | {symbol: int((limit / others) ** (1 / symbols_of(dim).count(symbol))) + 3}
 
 
 def _size_choices(graph: Graph) -> Iterator[tuple[dict[str, int], tuple[str, ...]]]:
     symbols = [source.symbol for source in graph.size_sources]
     small = {symbol: 3 + index % 3 for index, symbol in enumerate(symbols)}
     volumes = [node.shape.size for node in graph.nodes]
-    rows = list(schedule(graph).plans[0].rows)
+    plan, block = schedule(graph).plans[0], numpy_target.BLOCK_BYTES // 4
     yield small, KINDS
     for symbol in symbols:
         yield small | {symbol: 0}, KINDS[:1]
         yield small | {symbol: 1}, KINDS[:2]
         lean = dict.fromkeys(symbols, 1)
-        for sizes in _past(volumes, symbol, small), _past(rows, symbol, lean):
+        for sizes in (
+            _past(block, volumes, symbol, small),
+            _past(plan.row_limit, plan.rows, symbol, lean),
+        ):
             if sizes and all(resolve(volume, sizes) <= _MOST_ELEMENTS for volume in volumes):
                 yield sizes, KINDS[:2]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import FrameType
@@ -10,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from normc.locations import user_frame
+from normc.locations import OWN_PACKAGES, user_frame
 from normc_ir import ops
 from normc_ir.errors import ShapeError, TraceError
 from normc_ir.limits import check_node_count
@@ -46,6 +47,16 @@ def _refusal(use: str) -> Callable[..., NoReturn]:
         raise TraceError(f"{use} needs the value of {self!r}, {self.why_unknown}")
 
     return refuse
+
+
+def _seen_by_programs_as(kind: type) -> Any:
+    """A `__class__` under which a program's isinstance tests go as they would on real arrays."""
+
+    def apparent_class(self: object) -> type:
+        asker = sys._getframe(1).f_globals.get("__name__")
+        return type(self) if str(asker).partition(".")[0] in OWN_PACKAGES else kind
+
+    return property(apparent_class)
 
 
 class Symbolic(NDArrayOperatorsMixin):
@@ -130,12 +141,13 @@ def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
 class Tensor(_Arithmetic):
     """Stands for an array while a function is traced."""
 
-    __slots__ = ("is_shared", "node", "weak")
+    __slots__ = ("integer_dtype", "is_shared", "node", "weak")
     why_unknown = "which a trace does not have: use nc.where to choose, and nc ops to compute"
 
     def __init__(self, node: Node) -> None:
         self.node = node
         self.weak = False
+        self.integer_dtype: np.dtype[Any] | None = None  # of an argument that is held as float64
         self.is_shared = node.op is ops.input_  # as an array, it would share memory with another
         if (current := recording.get()) and (frame := user_frame()):
             check_node_count(len(current.locations))
@@ -145,6 +157,7 @@ class Tensor(_Arithmetic):
     def view(self, node: Node) -> Tensor:
         result = Tensor(node)
         result.is_shared = self.is_shared = True
+        result.integer_dtype = self.integer_dtype
         return result
 
     def __repr__(self) -> str:
@@ -156,7 +169,7 @@ class Tensor(_Arithmetic):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self.node.dtype.dtype
+        return self.node.dtype.dtype if self.integer_dtype is None else self.integer_dtype
 
     @property
     def ndim(self) -> int:
@@ -202,13 +215,23 @@ class Tensor(_Arithmetic):
             raise UnsupportedAttributeError(f"ndarray.{name} is not supported in a traced program")
         raise AttributeError(f"a traced tensor has no attribute {name!r}")
 
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TraceError(
+            f"{self!r} has no values to make an array of. It acts as one already, so leave out "
+            "np.asarray or np.array, and change its type with .astype"
+        )
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *arguments: Any) -> NoReturn:
+        raise TraceError(f"torch's {function.__name__} cannot be traced: use nc or NumPy ops")
+
     sum, mean, var, std, max, min = map(_method, ("sum", "mean", "var", "std", "max", "min"))
     any, all, clip, astype, copy = map(_method, ("any", "all", "clip", "astype", "copy"))
     squeeze, swapaxes, ravel = map(_method, ("squeeze", "swapaxes", "ravel"))
     __iadd__, __isub__, __imul__ = map(_in_place, ("__add__", "__sub__", "__mul__"))
     __itruediv__, __ipow__ = map(_in_place, ("__truediv__", "__pow__"))
     __iand__, __ior__, __ixor__ = map(_in_place, ("__and__", "__or__", "__xor__"))
-    __array__ = _refusal("conversion to an array")
+    __class__ = _seen_by_programs_as(np.ndarray)
     __iter__ = _refusal("iteration")
     __setitem__ = _refusal("assignment to elements")
 
@@ -250,7 +273,8 @@ class TracedSize(_Arithmetic, Size):
     def __ne__(self, other: object) -> Any:
         return not self == other
 
-    __hash__ = Size.__hash__
+    __hash__ = _refusal("looking up in a set or dict")
+    __class__ = _seen_by_programs_as(int)
 
 
 def traced_size(dim: Dim) -> Dim:

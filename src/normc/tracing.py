@@ -17,6 +17,13 @@ from normc_ir.types import TensorType
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+@attrs.frozen(repr=False)
+class IntegerType(TensorType):
+    """An integer argument: the graph takes it as float64, and the function sees its own dtype."""
+
+    integer_dtype: Any
+
+
 def name_of(function: Callable[..., Any]) -> str:
     function = getattr(function, "func", function)  # behind a functools.partial
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
@@ -80,8 +87,10 @@ def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     def stand_in(name: str, value: Any) -> Any:
         if not isinstance(value, TensorType):
             return value
-        inputs.append(placeholder(name, value))
-        return Tensor(inputs[-1])
+        inputs.append(placeholder(name, TensorType(value.dtype, value.shape)))
+        tensor = Tensor(inputs[-1])
+        tensor.integer_dtype = value.integer_dtype if isinstance(value, IntegerType) else None
+        return tensor
 
     record = Recording()
     token = recording.set(record)

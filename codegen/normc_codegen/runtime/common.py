@@ -127,7 +127,7 @@ def matmul(a: Array, b: Array, dtype: np.dtype[Any]) -> Any:
 def blocks(extent: tuple[int, ...], step: int) -> Iterable[tuple[slice, ...]]:
     """Slices that cover `extent` in memory order, at most `step` indices at a time."""
     if 0 < math.prod(extent) <= step:
-        return [tuple(map(slice, extent))]
+        return [tuple([slice(0, size) for size in extent])]
     per_axis = []
     for size in reversed(extent):
         step = max(step, 1)

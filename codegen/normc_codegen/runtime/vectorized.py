@@ -51,7 +51,7 @@ def run_as(
     for y in outputs:
         kind = BOOL if y.dtype == BOOL else dtype
         direct = y.dtype == kind and not any(np.may_share_memory(x, y) for x in inputs)
-        targets.append(y if direct else np.empty(y.shape, kind))
+        targets.append(y if direct else np.empty_like(y, kind))
     totals = body(*inputs, *targets)
     for y, target in zip(outputs, targets, strict=True):
         if target is not y:

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -38,6 +39,12 @@ def natural(text: str) -> int:
 
 
 def _program(options: argparse.Namespace, values: dict[str, Any] | None = None) -> Program:
+    source, output = (
+        Path(options.program.rsplit(":", 1)[0]),
+        Path(getattr(options, "output", None) or ""),
+    )
+    if source.is_file() and output.is_file() and source.samefile(output):
+        raise ArgumentError(f"--output must not be the program's own file, got {output}")
     values = read_arguments(options.arguments) if values is None else values
     if not (options.jvp or options.vjp):
         if options.wrt is not None:

@@ -1,6 +1,7 @@
 """Turn an ONNX model, or a part of one, into a graph."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -57,6 +58,14 @@ class Types:
     def _dim(self, dim: Any) -> int | str:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             return int(dim.dim_value)
+        if (
+            re.fullmatch(r"(\d+\*)?[A-Za-z]\w*(\*[A-Za-z]\w*)*", dim.dim_param)
+            and "*" in dim.dim_param
+        ):
+            factors = dim.dim_param.split("*")  # a product, as `export` writes it
+            return "*".join(
+                x if x.isdecimal() else str(self._dim(type(dim)(dim_param=x))) for x in factors
+            )
         if not dim.dim_param or dim.dim_param not in self._symbols:
             is_named = dim.dim_param and not dim.dim_param.startswith("unk__")
             self._symbols[dim.dim_param] = self._scope.claim(dim.dim_param if is_named else "N")
