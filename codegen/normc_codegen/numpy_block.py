@@ -117,6 +117,7 @@ class BlockWriter:
         self.buffer_names: dict[Buffer, str] = {}
         self.lines: list[str] = []
         self.spelled = {value: Expression(name) for value, name in self.parameters.inputs.items()}
+        self.means_used = {value.inputs[0] for value in step.values if value.op == "drift"}
         self.statistics: dict[Value, dict[str, Expression]] = {}
 
     @property
@@ -318,7 +319,7 @@ class BlockWriter:
             )
         variance = self.assign("variance", average(centered, centered), value.axes)
         statistics = {"pivot": mean, "variance": variance, "center": centered}
-        if is_mean_used := any(v.op == "drift" and v.inputs[0] is value for v in self.step.values):
+        if is_mean_used := value in self.means_used:
             statistics["drift"] = self.assign("correction", call("np.zeros_like", mean), ())
         drift = self.assign("drift", mean, ())
         self.lines += [

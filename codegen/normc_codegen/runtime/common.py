@@ -151,7 +151,7 @@ def settle(
     Over each extent yielded, the caller adds up x - pivot in `drift` and its square in `variance`.
     A sample places the pivot; a full round counts only if the pivot proves close to the mean.
     """
-    sample, shrink = list(extent), 16
+    sample, shrink = list(extent), 64
     for axis in reduced:
         sample[axis] = -(-extent[axis] // shrink)
         shrink = max(shrink // max(extent[axis], 1), 1)
