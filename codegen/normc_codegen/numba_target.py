@@ -76,7 +76,6 @@ class _Emitter:
             arguments.append("wide=True")
         if self.schedule.work != f32 or step.accumulations:
             return wrapped("run_loops", arguments, depth=depth)
-        # A small input is worth no more than one call, which is true if it left float32's range.
         size = context.dim(max((volume(space) for space in step.spaces), key=estimate))
         direct = f"compiled({name})({', '.join([*inputs, *outputs])})"
         conditions = ["out is not None", *[f"{size} > SERIAL_LIMIT"] * bool(step.cut), direct]
@@ -85,7 +84,10 @@ class _Emitter:
             test = "\n".join(
                 ["if (", *indent([conditions[0], *(f"or {c}" for c in conditions[1:])]), "):"]
             )
-        return [*test.splitlines(), *indent(wrapped("run_loops", arguments, depth=depth + 1))]
+        note = (
+            "# A small input takes one direct call, which returns true if it left float32's range."
+        )
+        return [note, *test.splitlines(), *indent(wrapped("run_loops", arguments, depth=depth + 1))]
 
 
 def emit_numba(schedule: Schedule) -> Emitted:

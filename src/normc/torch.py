@@ -2,6 +2,7 @@
 
 import functools
 import uuid
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -82,7 +83,7 @@ def _apply(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Te
 # fixed arguments by a key, and a derivative by the inputs that each order is taken by.
 
 _TENSOR = "<tensor>"
-_PROGRAMS: dict[str, Jitted] = {}
+_PROGRAMS = weakref.WeakValueDictionary[str, Jitted]()
 _CALLS: dict[str, tuple[Jitted, tuple[Any, ...], tuple[str, ...]]] = {}
 
 
