@@ -115,7 +115,18 @@ def conditioning(
 
     exact = evaluate(graph, arrays, graph.outputs, record)
     rng = np.random.default_rng(seed)
-    spreads = [np.zeros(value.shape) for value in exact]
+
+    def round_to_work(node: Node, operands: list[Array], value: Array) -> Array:
+        """Real rounding can make numbers equal, which random noise never does."""
+        fraction, exponent = np.frexp(value.astype(np.float64))
+        return (
+            np.ldexp(fraction.astype(work.dtype), exponent, dtype=np.float64)
+            if node.dtype.is_float
+            else value
+        )
+
+    rounded = evaluate(graph, arrays, graph.outputs, round_to_work)
+    spreads = [np.array(2 * distance(*pair)) for pair in zip(rounded, exact, strict=True)]
     for trial in range(_TRIALS):
         disturbed = evaluate(
             graph, arrays, graph.outputs, _Rounding(work, rng, trial % 2 == 1, iter(gaps))
