@@ -8,8 +8,8 @@ import textwrap
 from collections.abc import Callable, Iterable
 
 from normc_codegen.axes import Axes, among, estimate, volume
-from normc_codegen.schedule import Pass, Plan, Role, Schedule, Storage, Value, View
-from normc_codegen.source import LINE_LENGTH, Namespace, indent, string, tuple_of, wrapped
+from normc_codegen.schedule import STARTS, Pass, Plan, Role, Schedule, Storage, Value, View
+from normc_codegen.source import LINE_LENGTH, Namespace, indent, number, string, tuple_of, wrapped
 from normc_ir.preconditions import empty_axis_message, eps_inputs, nonempty_axes
 from normc_ir.printer import spell_elements
 from normc_ir.sizes import Dim, factor_of, symbols_of
@@ -17,7 +17,14 @@ from normc_ir.types import DType
 
 _LONGEST_LISTED_CONSTANT = 1024
 _LARGE = 2**18  # elements, from which it matters where an output is placed
-_START = {"max": "-np.inf", "min": "np.inf"}
+_NAMES = {
+    "sum": "total",
+    "max": "highest",
+    "min": "lowest",
+    "multiply": "scale",
+    "divide": "scale",
+    "center": "centered",
+}
 
 
 def dtype_name(dtype: DType) -> str:
@@ -42,6 +49,10 @@ class Context:
 
     def local_scope(self) -> Namespace:
         return Namespace(self.reserved)
+
+    def hint(self, value: Value) -> str:
+        """The user's name for a value, or else a word for its op."""
+        return self.names.get(value, "mask" if value.is_bool else _NAMES.get(value.op, "term"))
 
     def storage(self, storage: Storage) -> str:
         if storage not in self.storages:
@@ -337,7 +348,7 @@ class EntryWriter:
             if write.accumulates and write.value.op == "sum":
                 make(storage, "zeros")
             elif write.accumulates:
-                make(storage, "full", _START[write.value.op])
+                make(storage, "full", number(STARTS[write.value.op]).text)
             elif storage.role is Role.TEMPORARY:
                 make(storage, "empty", dtype_name(storage.type.dtype))
         return lines

@@ -2,13 +2,12 @@
 
 from normc_codegen.axes import Axes, Axis, among, is_at_most, union, without
 from normc_codegen.loop_frame import Frame, literal
-from normc_codegen.schedule import Value
+from normc_codegen.schedule import STARTS, Value
 from normc_codegen.source import number
 from normc_ir.types import f64
 
 RUN = 4096  # the most terms that a sum along a row takes before it moves to float64
 COLUMN_RUN = 64  # the same down a column, where no vector lanes share the terms
-START = {"sum": 0.0, "max": float("-inf"), "min": float("inf")}
 
 
 class Total:
@@ -75,7 +74,7 @@ class Total:
     def begin(self) -> None:
         if self.is_gathered:
             with self.frame.block(*self.frame.loops(self.columns)):
-                self.frame.line(f"{self.gathered} = np.float64({number(START[self.op]).text})")
+                self.frame.line(f"{self.gathered} = np.float64({number(STARTS[self.op]).text})")
 
     def open_row(self) -> None:
         if self.along_rows:
@@ -84,7 +83,7 @@ class Total:
     def open_rows(self) -> None:
         """Start to gather terms in a variable: those of a row, or of a few rows of one column."""
         self.so_far = self.frame.local(f"{self.name}_so_far")
-        self.frame.line(f"{self.so_far} = {literal(START[self.op]).text}")
+        self.frame.line(f"{self.so_far} = {literal(STARTS[self.op]).text}")
 
     def close_rows(self) -> None:
         term, self.so_far = self.so_far, ""
@@ -118,7 +117,7 @@ class Total:
             result = self.gathered
             if self.columns != self.value.axes:
                 result = frame.local(f"{self.name}_merged")
-                frame.line(f"{result} = np.float64({number(START[self.op]).text})")
+                frame.line(f"{result} = np.float64({number(STARTS[self.op]).text})")
                 with frame.block(*frame.loops(without(self.columns, self.value.axes))):
                     self._merge(result, self.gathered)
             if self.is_accumulated:

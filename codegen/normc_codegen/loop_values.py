@@ -12,14 +12,6 @@ from normc_ir.node import OPS
 from normc_ir.types import DType, bf16, f16
 
 _LONGEST_INLINE = 60
-_NAMES = {
-    "sum": "total",
-    "max": "highest",
-    "min": "lowest",
-    "multiply": "scale",
-    "divide": "scale",
-    "center": "centered",
-}
 
 
 def widened(stored: str, dtype: DType) -> Expression:
@@ -35,7 +27,7 @@ def narrowed(value: Expression, dtype: DType) -> Expression:
 def name_of(frame: Frame, value: Value) -> str:
     if value.op in ("load", "size"):
         return f"{frame.parameters.inputs[value]}_value"
-    return frame.context.names.get(value, "mask" if value.is_bool else _NAMES.get(value.op, "term"))
+    return frame.context.hint(value)
 
 
 class Scalars:

@@ -3,9 +3,9 @@
 from normc_codegen.axes import Axes, Axis, estimate, is_at_most, volume, without
 from normc_codegen.entry import Context
 from normc_codegen.loop_frame import Frame, Tile, literal
-from normc_codegen.loop_totals import COLUMN_RUN, RUN, START, Total
+from normc_codegen.loop_totals import COLUMN_RUN, RUN, Total
 from normc_codegen.loop_values import Scalars, name_of, narrowed
-from normc_codegen.schedule import Pass
+from normc_codegen.schedule import STARTS, Pass
 from normc_codegen.source import Expression, indent, number, operator, wrapped
 from normc_codegen.sweeps import STATISTICS, Sweep
 from normc_ir.sizes import factor_of
@@ -60,7 +60,7 @@ class LoopWriter:
         for write in step.accumulations:
             start = "{}.fill({})" if write.view.axes else "{}[()] = {}"
             frame.setup.append(
-                start.format(frame.totals[write.value], number(START[write.value.op]).text)
+                start.format(frame.totals[write.value], number(STARTS[write.value.op]).text)
             )
         self.choose_tile()
         self.outer_loops(0)

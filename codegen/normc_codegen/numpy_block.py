@@ -11,20 +11,13 @@ from normc_codegen.axes import Axes, among, is_at_most, volume, without
 from normc_codegen.buffers import Buffer, assign_buffers, holder
 from normc_codegen.entry import Context, Parameters, dtype_name
 from normc_codegen.runtime.vectorized import RUN
-from normc_codegen.schedule import LEAVES, REDUCTIONS, Pass, Value
+from normc_codegen.schedule import LEAVES, REDUCTIONS, STARTS, Pass, Value
 from normc_codegen.source import LINE_LENGTH, Expression, call, indent, number, operator, wrapped
 from normc_ir.node import OPS
 
 _SHORT_ROW = 256  # up to here one matrix product beats a dot product per row
 _TINY_ROW = 32  # below this, any sum along rows is slower than one down the columns
 _LONGEST_INLINE = 48
-_DEFAULT_NAMES = {
-    "sum": "total",
-    "max": "highest",
-    "min": "lowest",
-    "multiply": "scale",
-    "divide": "scale",
-}
 
 
 def expand(operand: Expression, axes: Axes, space: Axes) -> Expression:
@@ -227,8 +220,7 @@ class BlockWriter:
         expression = self.expression(value)
         if inline and len(expression.text) <= _LONGEST_INLINE:
             return expression
-        default = "mask" if value.is_bool else _DEFAULT_NAMES.get(value.op, "term")
-        return self.assign(self.context.names.get(value, default), expression, value.axes)
+        return self.assign(self.context.hint(value), expression, value.axes)
 
     def expression(self, value: Value) -> Expression:
         op = value.op
@@ -239,9 +231,8 @@ class BlockWriter:
         operands = [self.operand(x, value.space) for x in value.inputs]
         if op in REDUCTIONS:
             axes = [value.space.index(axis) - len(value.space) for axis in value.detail]
-            identity = "-np.inf" if op == "max" else "np.inf"
             axis = str(tuple(axes) if axes[1:] else axes[0])
-            return call(f"{operands[0].atom}.{op}", axis, f"initial={identity}")
+            return call(f"{operands[0].atom}.{op}", axis, f"initial={number(STARTS[op]).text}")
         if op == "number":
             return call(f"{operands[0].atom}.astype", self.work_dtype())
         if op == "round":

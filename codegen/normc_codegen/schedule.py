@@ -15,6 +15,7 @@ from normc_ir.sizes import Dim, Shape
 from normc_ir.types import Array, DType, TensorType
 
 REDUCTIONS = ("sum", "max", "min", "moments")
+STARTS = {"sum": 0.0, "max": float("-inf"), "min": float("inf")}  # each reduction of nothing
 LEAVES = ("load", "literal", "size")
 
 
