@@ -120,14 +120,16 @@ def check_bounds(graph, arrays, exact, rng):
 
 
 def check_graph(seed, target="numpy"):
-    graph, rng = derived(random_graph(seed), seed), np.random.default_rng(seed)
+    # Numba's loops take whole vectors, then a short one, and only along axes that are long enough.
+    long_axis = [None, 33, 64, None, 75][seed % 5] if target == "numba" else None
+    graph, rng = derived(random_graph(seed, long_axis=long_axis), seed), np.random.default_rng(seed)
     parsed = nc.parse(str(graph))
     assert str(parsed) == str(graph), "the text changes"
     with small_blocks(8 if seed % 2 else 400):
         kernel = nc.compile(parsed, target)
         if target == "numba":
-            source = kernel.source.replace("SERIAL_LIMIT = 2**17", "SERIAL_LIMIT = 40")
-            kernel = nc.Kernel(parsed, target, kernel.name, source)
+            limits = {"SERIAL_LIMIT": 40, "PARTS_LIMIT": 8, "CACHE_LIMIT": 4000}
+            kernel.function.__globals__.update(limits)
         report = nc.check(kernel, seed=seed)
         assert report.ok, report
     arrays = samples.sample_inputs(graph, {"N": 4, "M": 3}, rng)

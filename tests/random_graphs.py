@@ -126,9 +126,13 @@ class _Program:
         return outputs + [pool[-1] > 0.1] * (self.rng.random() < 0.1)
 
 
-def random_graph(seed, dtypes=(nc.f32,) * 5 + (nc.f64, nc.f16, nc.bf16), casts=True):
+def random_graph(
+    seed, dtypes=(nc.f32,) * 5 + (nc.f64, nc.f16, nc.bf16), casts=True, long_axis=None
+):
     rng = random.Random(seed)
     shape = rng.choices(DIMS, k=rng.choice([1, 2, 2, 3, 3, 4]))
+    if long_axis:
+        shape[rng.choice([-1, -1, rng.randrange(len(shape))])] = long_axis
     dtype = rng.choice(dtypes)
     types = [dtype[shape]]
     for _ in range(rng.randint(0, 3)):

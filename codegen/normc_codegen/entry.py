@@ -150,13 +150,15 @@ RunPass = Callable[[Pass, str, int], list[str]]
 
 
 class EntryWriter:
-    def __init__(self, context: Context, run_pass: RunPass) -> None:
+    def __init__(
+        self, context: Context, run_pass: RunPass, may_warn: Callable[[Pass], bool]
+    ) -> None:
         self.context = context
         self.schedule = context.schedule
         self.run_pass = run_pass
+        self.may_warn = may_warn
 
-    def function(self, quiet: bool) -> str:
-        """`quiet` silences NumPy's warnings: NaN and infinity are results like any other."""
+    def function(self) -> str:
         context, schedule = self.context, self.schedule
         parameters = [context.storage(storage) for storage in schedule.inputs]
         results = [context.storage(storage) for storage in schedule.outputs]
@@ -169,7 +171,7 @@ class EntryWriter:
         ]
         body = [line for section in sections if section for line in ("", *section)][1:]
         header = wrapped(f"def {context.function}", [*parameters, "*", "out=None"], ":", depth=0)
-        return "\n".join(['@np.errstate(all="ignore")'] * quiet + header + indent(body))
+        return "\n".join(header + indent(body))
 
     def docstring(self) -> list[str]:
         context, schedule = self.context, self.schedule
@@ -218,16 +220,17 @@ class EntryWriter:
 
     def make_outputs(self, outs: list[str]) -> list[str]:
         context, schedule = self.context, self.schedule
-        fresh, given = [], []
+        fresh, placed, given = [], [], []
+        beside = sorted(schedule.inputs, key=lambda x: -estimate(x.type.shape.size))[:1]
         if outs[1:]:
             given.append(
                 f"outs = split_out(out, {len(outs)}, {string(f'{context.function}: out')})"
             )
         for out, output in zip(outs, schedule.outputs, strict=True):
             name, type = context.storage(output), output.type
-            fresh.append(
-                f"{name} = np.empty({context.shape(type.shape)}, {dtype_name(type.dtype)})"
-            )
+            made = f"{context.shape(type.shape)}, {dtype_name(type.dtype)}"
+            fresh.append(f"{name} = np.empty({made})")
+            placed.append(f"{name} = new_array({', '.join([made, *map(context.storage, beside)])})")
             inputs: dict[str, list[str]] = {"may_be": [], "apart_from": []}
             for input in schedule.inputs:
                 safe = input.type == type and all(
@@ -241,10 +244,11 @@ class EntryWriter:
                 depth=2,
             )
         largest = max((output.type.shape.size for output in schedule.outputs), key=estimate)
-        if isinstance(largest, int) and largest >= _LARGE:
-            return given
-        is_small = "" if isinstance(largest, int) else f" and {context.dim(largest)} < {_LARGE}"
-        return [f"if out is None{is_small}:", *indent(fresh), "else:", *indent(given)]
+        lines = ["if out is not None:", *indent(given)]
+        if isinstance(largest, int):
+            return [*lines, "else:", *indent(fresh if largest < _LARGE else placed)]
+        is_small = f"elif {context.dim(largest)} < {_LARGE}:"
+        return [*lines, is_small, *indent(fresh), "else:", *indent(placed)]
 
     def deliver(self, results: list[str], outs: list[str]) -> list[str]:
         delivered = [f"deliver({result}, {out})" for result, out in zip(results, outs, strict=True)]
@@ -293,6 +297,12 @@ class EntryWriter:
         ]
 
     def run_plan(self, plan: Plan, depth: int) -> list[str]:
+        if not any(map(self.may_warn, plan.passes)):
+            return self.run_passes(plan, depth)
+        header = 'with np.errstate(all="ignore"):  # NaN and infinity are results like any other'
+        return [header, *indent(self.run_passes(plan, depth + 1))]
+
+    def run_passes(self, plan: Plan, depth: int) -> list[str]:
         context, lines = self.context, []
         context.views = {
             v: n for v, n in context.views.items() if v.storage.role is not Role.TEMPORARY

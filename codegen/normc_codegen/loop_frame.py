@@ -1,17 +1,16 @@
 """The text of one loop function as it is written: its lines, indices and scratch arrays."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from normc_codegen.axes import Axes, Axis, is_at_most, union, volume
 from normc_codegen.entry import Context, Parameters
-from normc_codegen.schedule import Pass, Value
-from normc_codegen.source import Expression, Namespace, call, indent, number, tuple_of
+from normc_codegen.schedule import Pass, Value, View
+from normc_codegen.source import Expression, Namespace, call, indent, number, tuple_of, wrapped
 from normc_codegen.sweeps import Nest
 
-# LLVM unrolls a loop of such a literal length whole, and then vectorizes the loop around it, badly.
-_UNROLLED = range(9, 64)
+_UNROLLED = 8  # LLVM unrolls an innermost loop this short, and vectorizes the one around it
 
 
 class Tile(NamedTuple):
@@ -20,7 +19,8 @@ class Tile(NamedTuple):
     axis: Axis
     height: str
     first: str
-    end: str
+    rows: str  # fewer than `height` in the last tile
+    row: str  # the index within it
 
 
 def literal(value: float) -> Expression:
@@ -36,8 +36,10 @@ class Frame:
         self.index = {
             a: self.scope.claim("ijkmnpq"[i % 7]) for i, a in enumerate(union(*step.spaces))
         }
+        self._letters = dict(self.index)
         self.tile: Tile | None = None
         self.joined = False  # whether the current sweep takes the nest's run as one axis
+        self.lane = ""  # the index that stands for a vector, inside a loop over one
         self.setup: list[str] = []
         self.lines: list[str] = []
         self._depth = 0
@@ -48,6 +50,9 @@ class Frame:
 
     def line(self, text: str) -> None:
         self.lines += indent([text], self._depth)
+
+    def call(self, head: str, *arguments: str) -> None:
+        self.lines += indent(wrapped(head, arguments, depth=self._depth + 1), self._depth)
 
     @contextmanager
     def block(self, *headers: str) -> Iterator[None]:
@@ -72,7 +77,7 @@ class Frame:
 
     def length(self, *axes: Axis) -> str:
         size = volume(axes)
-        if isinstance(size, int) and size not in _UNROLLED and not set(axes) & set(self.step.cut):
+        if isinstance(size, int) and not set(axes) & set(self.step.cut):
             return str(size)
         return " * ".join(map(self._length_at_run_time, axes))
 
@@ -85,9 +90,14 @@ class Frame:
             view, array = next(
                 (v, name) for v, name in self.parameters.arrays.items() if axis in v.axes
             )
-            self._lengths[axis] = self.scope.claim(f"{self.index[axis]}_count")
+            self._lengths[axis] = self.scope.claim(f"{self._letters[axis]}_count")
             self.setup.insert(0, f"{self._lengths[axis]} = {array}.shape[{view.axes.index(axis)}]")
         return self._lengths[axis]
+
+    def use_tiles(self, axis: Axis, height: str) -> None:
+        self.tile = Tile(axis, *map(self.scope.claim, ("tile", "first", "rows", "t")))
+        self.index[axis] = f"{self.tile.first} + {self.tile.row}"
+        self.setup.append(f"{self.tile.height} = {height}")
 
     def is_tiled(self, axis: Axis) -> bool:
         return self.tile is not None and axis is self.tile.axis
@@ -96,19 +106,55 @@ class Frame:
         """Those of `axes` that the outer loops leave to a sweep."""
         return tuple(axis for axis in axes if self.is_tiled(axis) or axis not in self.nest.outer)
 
-    def loop(self, axis: Axis) -> str:
+    def _variable(self, axis: Axis) -> str:
+        return self.tile.row if self.tile and axis is self.tile.axis else self.index[axis]
+
+    def _span(self, *axes: Axis) -> str:
         tile = self.tile
-        span = f"{tile.first}, {tile.end}" if tile and axis is tile.axis else self.length(axis)
-        return f"for {self.index[axis]} in range({span}):"
+        return tile.rows if tile and axes == (tile.axis,) else self.length(*axes)
+
+    def loop(self, axis: Axis) -> str:
+        return f"for {self._variable(axis)} in range({self._span(axis)}):"
+
+    @contextmanager
+    def innermost(self, axes: Axes, span: str = "") -> Iterator[None]:
+        """The loop over `axes` as one, a vector at a time unless it is very short."""
+        index, is_short = self._variable(axes[-1]), is_at_most(volume(axes), _UNROLLED)
+        span = span or self._span(*axes)
+        self.lane = "" if is_short else index
+        with self.block(f"for {index} in {'range' if is_short else 'lanes'}({span}):"):
+            yield
+        self.lane = ""
+
+    @contextmanager
+    def elementwise(self, axes: Axes) -> Iterator[None]:
+        """Loops over each element of a scratch array."""
+        axes = self.unbound(axes)
+        with (
+            self.block(*map(self.loop, axes[:-1])),
+            self.innermost(axes[-1:]) if axes else nullcontext(),
+        ):
+            yield
 
     def loops(self, axes: Axes) -> list[str]:
         return list(map(self.loop, self.unbound(axes)))
 
-    def element(self, array: str, axes: Axes, instead: dict[Axis, str] | None = None) -> str:
-        index = self.index | (instead or {})
+    def is_streamed(self, view: View) -> bool:
+        """Whether the loops run through it once, from end to end."""
+        return view.layout == view.axes and view.axes in self.step.spaces
+
+    @property
+    def row_ahead(self) -> str:
+        return f"{self.index[self.nest.outer[-1]]} + {self.tile.height if self.tile else 1}"
+
+    def indices(self, axes: Axes, instead: dict[Axis, str] | None = None) -> list[str]:
+        others = dict(instead or {})
         if self.joined:  # the last index runs on through the contiguous axis before it
-            index[self.nest.run[0]] = "0"
-        return f"{array}[{', '.join(index[axis] for axis in axes) or '()'}]"
+            others[self.nest.run[0]] = "0"
+        return [others.get(axis) or self.index[axis] for axis in axes]
+
+    def element(self, array: str, axes: Axes, instead: dict[Axis, str] | None = None) -> str:
+        return f"{array}[{', '.join(self.indices(axes, instead)) or '()'}]"
 
     def slot(self, value: Value, role: str, axes: Axes, dtype: str = "real") -> str:
         """The element of a scratch array, made on first use; a variable if it has no axes."""
@@ -116,12 +162,11 @@ class Frame:
         if (value, role) not in self._slots:
             name, axes = self.scope.claim(role), self.unbound(axes)
             self._slots[value, role] = name, axes
-            dtype = "np.bool_" if value.is_bool else dtype
             sizes = [tile.height if tile and a is tile.axis else self.length(a) for a in axes]
-            shape = tuple_of(sizes) if sizes[1:] else "".join(sizes)
+            zero = "False" if value.is_bool else f"{dtype}(0)"
             self.setup.append(
-                f"{name} = np.zeros({shape}, {dtype})" if axes else f"{name} = {dtype}(0)"
+                f"{name} = scratch({tuple_of(sizes)}, {zero})" if axes else f"{name} = {zero}"
             )
         name, axes = self._slots[value, role]
-        within = {tile.axis: f"{self.index[tile.axis]} - {tile.first}"} if tile else {}
+        within = {tile.axis: tile.row} if tile else {}
         return self.element(name, axes, within) if axes else name

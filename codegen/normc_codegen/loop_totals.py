@@ -30,6 +30,7 @@ class Total:
         )
         self.is_gathered = is_split or not (self.is_direct or self.is_accumulated)
         self.so_far = ""
+        self.is_vector = False  # whether `so_far` has a share in each lane
 
     @property
     def result(self) -> str:
@@ -63,17 +64,17 @@ class Total:
     def _run(self, axis: Axis) -> str:
         return self.frame.slot(self.value, f"{self.name}_run", self._below(axis))
 
-    def _merge(self, target: str, term: str, reorder: bool = False) -> None:
-        spellings = {
-            "sum": f"{target} = add({target}, {term})" if reorder else f"{target} += {term}",
-            "max": f"{target} = larger({target}, {term})",
-            "min": f"{target} = -larger(-{target}, -({term}))",
-        }
-        self.frame.line(spellings[self.op])
+    def _merge(self, target: str, term: str) -> None:
+        if self.op != "sum":
+            self.frame.line(f"{target} = {self.op}imum({target}, {term})")
+        elif target == self.so_far and self.along_rows and self.frame.lane:
+            self.frame.line(f"{target} = add({target}, {term}, {self.frame.lane})")
+        else:
+            self.frame.line(f"{target} += {term}")
 
     def begin(self) -> None:
         if self.is_gathered:
-            with self.frame.block(*self.frame.loops(self.columns)):
+            with self.frame.elementwise(self.columns):
                 self.frame.line(f"{self.gathered} = np.float64({number(STARTS[self.op]).text})")
 
     def open_row(self) -> None:
@@ -90,16 +91,18 @@ class Total:
         self.add(term)
 
     def add(self, term: str) -> None:
+        self.is_vector = bool(self.frame.lane)
         if self.so_far:
-            self._merge(self.so_far, term, reorder=self.along_rows)
+            self._merge(self.so_far, term)
         else:
             self._merge(self._run(self.run_axis) if self.run_axis else self.gathered, term)
 
     def close_row(self) -> None:
+        row = f"lane_{self.op}({self.so_far})" if self.is_vector else self.so_far
         if self.is_direct:
-            self.frame.line(f"{self.result} = {self.so_far}")
+            self.frame.line(f"{self.result} = {row}")
         elif self.along_rows:
-            self._merge(self.gathered, self.so_far)
+            self._merge(self.gathered, row)
 
     def flush(self, axis: Axis) -> None:
         array, _, index = self.gathered.partition("[")
@@ -113,9 +116,14 @@ class Total:
         if not self.is_gathered:
             return
         frame = self.frame
-        with frame.block(*frame.loops(self.value.axes)):
+        is_split = self.columns != self.value.axes
+        with (
+            frame.block(*frame.loops(self.value.axes))
+            if is_split
+            else frame.elementwise(self.columns)
+        ):
             result = self.gathered
-            if self.columns != self.value.axes:
+            if is_split:
                 result = frame.local(f"{self.name}_merged")
                 frame.line(f"{result} = np.float64({number(STARTS[self.op]).text})")
                 with frame.block(*frame.loops(without(self.columns, self.value.axes))):

@@ -12,6 +12,7 @@ from normc_ir.node import OPS
 from normc_ir.types import DType, bf16, f16
 
 _LONGEST_INLINE = 60
+_ON_VECTORS = ("abs", "exp", "log", "logical_not", "maximum", "minimum", "sqrt", "tanh", "where")
 
 
 def widened(stored: str, dtype: DType) -> Expression:
@@ -68,7 +69,7 @@ class Scalars:
         frame = self.frame
         for value, role in dict.fromkeys(self.sources()):
             if copy := self._spread(value, role):
-                with frame.block(*frame.loops(union(value.axes, frame.nest.run))):
+                with frame.elementwise(union(value.axes, frame.nest.run)):
                     frame.line(f"{copy} = {self._read(value, role).text}")
 
     def _read(self, value: Value, role: str) -> Expression:
@@ -103,8 +104,11 @@ class Scalars:
                 continue
             expression, name = self._compute(value), name_of(frame, value)
             if value in self.sweep.keeps:
-                frame.line(f"{(slot := frame.slot(value, name, value.axes))} = {expression.text}")
-                expression = Expression(slot)
+                slot = frame.slot(value, name, value.axes)
+                if self.uses[value] and not slot.isidentifier():
+                    expression = self.named(f"this_{name}", expression)
+                frame.line(f"{slot} = {expression.text}")
+                expression = Expression(slot) if slot.isidentifier() else expression
             elif value.op != "literal" and (
                 unbound or self.uses[value] > 1 or len(expression.text) > _LONGEST_INLINE
             ):
@@ -126,20 +130,15 @@ class Scalars:
         if op == "number":
             return call("real", *operands)
         if op == "round" and value.detail not in (f16, bf16):
-            return call("real", call(f"np.{value.detail.numpy_name}", *operands))
+            return call("real", call(f"to_{value.detail}", *operands))
         if op == "round":
             return widened(narrowed(operands[0], value.detail).text, value.detail)
-        if op == "where":
-            condition, chosen, other = (operand.at_least(1) for operand in operands)
-            return Expression(f"{chosen} if {condition} else {other}", 0)
-        if op in ("exp", "log", "tanh"):
-            return call(op, *operands)
+        if op in _ON_VECTORS:
+            return call("absolute" if op == "abs" else op, *operands)
         symbol = "-" if op == "correct" else OPS[op].symbol
-        is_reflexive = (
-            value.is_bool and operands[1:] == operands[:1]
-        )  # linters take x != x for a slip
-        return (
-            operator(symbol, *operands)
-            if symbol and not is_reflexive
-            else call(f"np.{op}", *operands)
-        )
+        is_reflexive = value.is_bool and operands[1:] == operands[:1]
+        if not symbol or (is_reflexive and value.inputs[0].is_bool):
+            return call("each", f"np.{op}", *operands)
+        if is_reflexive:  # linters take x != x for a slip
+            return operator(symbol, operands[0], call("real", operands[1]))
+        return operator(symbol, *operands)

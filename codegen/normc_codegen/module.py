@@ -15,6 +15,7 @@ from normc_codegen.runtime import common
 from normc_codegen.schedule import Schedule
 from normc_ir import arguments
 
+_LINTERS_LINE_LENGTH = 88
 _EXTRAS = [
     Definition("base64", "import", "base64"),
     Definition("ml_dtypes", "import", "ml_dtypes"),
@@ -40,16 +41,20 @@ def _template() -> Any:
 def _import_lines(imports: list[Definition], standard: bool) -> list[str]:
     """The standard library's imports, or the others, in isort's order."""
     names: dict[str, list[str]] = {}
-    plain = []
+    lines = []
     for module, _, name in sorted(
-        (d.text.partition(":") for d in imports), key=lambda p: (p[0], p[2].lower())
+        (d.text.partition(":") for d in imports), key=lambda p: (p[0], p[2].islower(), p[2].lower())
     ):
         if (module.partition(".")[0] in sys.stdlib_module_names) == standard:
             if name:
                 names.setdefault(module, []).append(name)
             else:
-                plain.append(f"import {module}")
-    return plain + [f"from {module} import {', '.join(taken)}" for module, taken in names.items()]
+                lines.append(f"import {module}")
+    for module, taken in names.items():
+        line = f"from {module} import {', '.join(taken)}"
+        column = [f"from {module} import (", *(f"    {name}," for name in taken), ")"]
+        lines += [line] if len(line) <= _LINTERS_LINE_LENGTH else column
+    return lines
 
 
 class Module:

@@ -2,18 +2,22 @@
 
 from normc_codegen.axes import Axes, Axis, estimate, is_at_most, volume, without
 from normc_codegen.entry import Context
-from normc_codegen.loop_frame import Frame, Tile, literal
+from normc_codegen.loop_frame import Frame
 from normc_codegen.loop_totals import COLUMN_RUN, RUN, Total
 from normc_codegen.loop_values import Scalars, name_of, narrowed
 from normc_codegen.schedule import STARTS, Pass
-from normc_codegen.source import Expression, indent, number, operator, wrapped
+from normc_codegen.source import Expression, indent, number, operator, tuple_of, wrapped
 from normc_codegen.sweeps import STATISTICS, Sweep
 from normc_ir.sizes import factor_of
 from normc_ir.types import f32
 
-_TILE = 2048  # elements; each stage covers this many before the next begins
+_TILE = 3072  # elements; each stage covers this many before the next begins
 _JAMMED = 8  # rows
+_JAMMED_RUN = 256  # the rows of a short sum, which then has few additions in a row
 _SHORT_ROW = 512
+_STACK_BYTES = 2**16  # for aligned copies of parameters
+_SHORTEST_ALIGNED = 64  # a shorter parameter stays in registers
+_PREFETCH_BYTES = 4096
 
 
 class _Job:
@@ -41,10 +45,27 @@ class _Job:
                 factors = [offset] * (2 if total.name == "variance" else 1)
             total.add((operator("*", *factors) if factors[1:] else factors[0]).text)
         for write in self.sweep.writes:
-            if not write.accumulates:
-                target = frame.element(frame.parameters.outputs[write.view], write.view.axes)
-                result = narrowed(scalars.spelled[write.value], write.view.storage.type.dtype)
-                frame.line(f"{target} = {result.text}")
+            if write.accumulates:
+                continue
+            array, view = frame.parameters.outputs[write.view], write.view
+            result = narrowed(scalars.spelled[write.value], view.storage.type.dtype).text
+            if frame.lane and frame.is_streamed(view):
+                frame.call("write", array, tuple_of(frame.indices(view.axes)), result)
+            else:
+                frame.line(f"{frame.element(array, view.axes)} = {result}")
+
+    def prefetch(self) -> None:
+        """Sums run ahead of the processor's own prefetching, where a plain copy does not."""
+        frame = self.frame
+        if not (frame.lane and self.sweep is frame.nest.first_to_reduce):
+            return
+        for value in self.scalars.values:
+            if value.op == "load" and frame.is_streamed(value.detail):
+                # Past the last row lies the next block, which is also worth fetching.
+                rows = {frame.nest.outer[-1]: frame.row_ahead} if self.scalars.instead else {}
+                distance = _PREFETCH_BYTES * (1 if rows else 2)
+                index = tuple_of(frame.indices(value.axes, rows))
+                frame.call("prefetch", frame.parameters.inputs[value], index, str(distance))
 
 
 class LoopWriter:
@@ -62,6 +83,7 @@ class LoopWriter:
             frame.setup.append(
                 start.format(frame.totals[write.value], number(STARTS[write.value.op]).text)
             )
+        self.align_parameters()
         self.choose_tile()
         self.outer_loops(0)
         body = [*frame.setup, *frame.lines]
@@ -72,6 +94,20 @@ class LoopWriter:
         header = wrapped(f"def {name}", [*frame.parameters.names, *frame.totals.values()], ":", 0)
         return "\n".join([*header, *indent([*frame.parameters.docstring(frame.context), *body])])
 
+    def align_parameters(self) -> None:
+        """A vector that spans two cache lines costs two loads, and each row loads these again."""
+        frame, step = self.frame, self.frame.step
+        space, room = step.spaces[0], _STACK_BYTES
+        data = next(
+            (name for view, name in frame.parameters.arrays.items() if view.axes == space), None
+        )
+        for value in filter(self.nest.repeats_in_each_row, frame.parameters.inputs):
+            name, size = frame.parameters.inputs[value], volume(value.axes)
+            if data and isinstance(size, int) and size > _SHORTEST_ALIGNED:
+                room -= size * value.detail.storage.type.dtype.dtype.itemsize
+                if room >= 0:
+                    frame.setup.append(f"{name} = aligned({name}, {size}, {data}.size)")
+
     def choose_tile(self) -> None:
         """Short rows go a tile at a time, so that their roots and quotients vectorize too."""
         frame, outer = self.frame, self.nest.outer
@@ -80,13 +116,11 @@ class LoopWriter:
             key=lambda a: estimate(volume(a)),
         )
         if outer and is_at_most(factor_of(size := volume(row)), _SHORT_ROW):
-            frame.tile = Tile(outer[-1], *map(frame.scope.claim, ("tile", "first", "end")))
-            height = (
-                _TILE // size
-                if isinstance(size, int)
-                else f"{_TILE} // ({frame.length(*row)} + 1) + 1"
-            )
-            frame.setup.append(f"{frame.tile.height} = {height}")
+            if isinstance(size, int):  # whole vectors of rows, where that is about as many
+                height: int | str = (_TILE // size + 4) // 32 * 32 or _TILE // size
+            else:
+                height = f"{_TILE} // ({frame.length(*row)} + 1) + 1"
+            frame.use_tiles(outer[-1], str(height))
 
     def outer_loops(self, depth: int) -> None:
         frame, outer = self.frame, self.nest.outer
@@ -101,7 +135,7 @@ class LoopWriter:
                 self.outer_loops(depth + 1)
             return
         with frame.block(f"for {tile.first} in range(0, {frame.length(axis)}, {tile.height}):"):
-            frame.line(f"{tile.end} = min({tile.first} + {tile.height}, {frame.length(axis)})")
+            frame.line(f"{tile.rows} = min({tile.height}, {frame.length(axis)} - {tile.first})")
             self.outer_loops(depth + 1)
 
     def at_start(self, sweep: Sweep, unless: str = "") -> list[str]:
@@ -142,16 +176,20 @@ class LoopWriter:
     def level(self, jobs: list[_Job], axes: Axes) -> None:
         frame, outer = self.frame, self.nest.outer
         is_row = jobs[1:] and axes == without(jobs[0].sweep.space, outer)
+        if not axes:
+            for job in jobs:
+                job.prefetch()
         jobs[0].scalars.bind(axes)
         pivot = self.look_ahead(jobs[1]) if is_row else None
         if jobs[1:] and not (axes and axes[0] in outer):
             jobs[1].scalars.bind(axes)
         if not axes:
-            for job in jobs:
+            # Loads go first: one after a store at the same place in another page would wait for it.
+            for job in reversed(jobs):
                 job.finish()
         elif self.is_worth_jamming(jobs, axes):
             self.jammed(jobs[0], axes)
-        elif axes[0] in outer or len(axes) > 1 + frame.joined:
+        elif len(axes) > 1 + frame.joined:
             with frame.block(frame.loop(axes[0])):
                 self.level(jobs, axes[1:])
                 self.flush([total for job in jobs for total in job.totals], axes[0])
@@ -178,7 +216,7 @@ class LoopWriter:
         top, row = frame.local("top"), frame.index[axes[0]]
         known = dict(job.scalars.spelled), dict(job.scalars.statistics)
         with frame.block(f"for {top} in range(0, {rows} - {_JAMMED - 1}, {_JAMMED}):"):
-            with frame.block(f"for {frame.index[axes[-1]]} in range({frame.length(*axes[1:])}):"):
+            with frame.innermost(axes[1:]):
                 job.scalars.bind(axes[:1])
                 for total in job.totals:
                     total.open_rows()
@@ -187,7 +225,7 @@ class LoopWriter:
                     self.level([job], ())
                 for total in job.totals:
                     total.close_rows()
-            self.flush(job.totals, axes[0], f"{top} + {_JAMMED}")
+            self.flush(job.totals, axes[0], f"{top} + {_JAMMED}", _JAMMED_RUN)
         job.scalars.spelled, job.scalars.statistics = known
         with frame.block(f"for {row} in range({rows} - {rows} % {_JAMMED}, {rows}):"):
             self.level([job], axes[1:])
@@ -196,39 +234,34 @@ class LoopWriter:
     def look_ahead(self, job: _Job) -> str | None:
         """Choose the row to read ahead and, for moments, its pivot."""
         frame, axis = self.frame, self.nest.outer[-1]
-        distance = frame.tile.height if frame.tile else 1
-        frame.line(
-            f"{self.next_row} = min({frame.index[axis]} + {distance}, {frame.length(axis)} - 1)"
-        )
+        frame.line(f"{self.next_row} = np.uintp(min({frame.row_ahead}, {frame.length(axis)} - 1))")
         if (moments := job.sweep.keeps[0]).op != "moments":
             return None
         pivot = self.sample(job.sweep, job.scalars.instead)
         job.scalars.statistics[moments, "pivot"] = Expression(pivot)
         return pivot
 
-    def flush(self, totals: list[Total], axis: Axis, done: str = "") -> None:
+    def flush(self, totals: list[Total], axis: Axis, done: str = "", run: int = COLUMN_RUN) -> None:
         frame = self.frame
         if due := [total for total in totals if total.run_axis is axis]:
             done = done or f"{frame.index[axis]} + 1"
-            with frame.block(f"if ({done}) % {COLUMN_RUN} == 0 or {done} == {frame.length(axis)}:"):
+            with frame.block(f"if ({done}) % {run} == 0 or {done} == {frame.length(axis)}:"):
                 for total in due:
                     total.flush(axis)
 
     def innermost(self, jobs: list[_Job], axes: Axes) -> None:
         frame, totals = self.frame, [total for job in jobs for total in job.totals]
-        runs, span = [], frame.length(*axes)
+        runs, span = [], ""
         if any(t.along_rows and t.op == "sum" for t in totals) and not is_at_most(
             volume(axes), RUN
         ):
-            start = frame.local("start")
-            runs, span = (
-                [f"for {start} in range(0, {span}, {RUN}):"],
-                f"*stretch({start}, {RUN}, {span})",
-            )
+            start, length = frame.local("start"), frame.length(*axes)
+            runs = [f"for {start} in range(0, {length}, {RUN}):"]
+            span = f"{start}, min({start} + {RUN}, {length})"
         with frame.block(*runs):
             for total in totals:
                 total.open_row()
-            with frame.block(f"for {frame.index[axes[-1]]} in range({span}):"):
+            with frame.innermost(axes, span):
                 self.level(jobs, ())
             for total in totals:
                 total.close_row()
@@ -250,9 +283,8 @@ class LoopWriter:
                 frame.line(f"{frame.index[axis]} = {place}")
             scalars = Scalars(frame, sweep, instead)
             scalars.bind(())
-            share = operator("*", scalars.spelled[moments.inputs[0]], literal(0.25))
-            frame.line(f"{pivot} += {share.text}")
-        frame.line(f"{pivot} = {pivot} if np.isfinite({pivot}) else real(0)")
+            frame.line(f"{pivot} += {scalars.spelled[moments.inputs[0]].text}")
+        frame.line(f"{pivot} /= real(4)")
         return pivot
 
     def moments(self, sweep: Sweep) -> None:
@@ -267,10 +299,10 @@ class LoopWriter:
             with frame.block(*self.at_start(sweep, f"{attempt} or ")):
                 self.loop_nest([_Job(frame, sweep)])
             frame.line(f"{again} = False")
-            with frame.block(*frame.loops(moments.axes)):
-                sums, far = f"{drift}, {variance}", frame.local("far")
-                frame.line(f"{sums}, {far} = spread({sums}, real({frame.count(moments.detail)}))")
-                frame.line(f"{pivot} += {drift} if {far} and {attempt} < 2 else real(0)")
-                frame.line(f"{again} |= {far}")
+            with frame.elementwise(moments.axes):
+                sums, far = [pivot, drift, variance], frame.local("far")
+                count = f"real({frame.count(moments.detail)})"
+                frame.call(f"{', '.join(sums)}, {far} = spread", *sums, count, f"{attempt} < 2")
+                frame.line(f"{again} |= {f'lane_any({far})' if frame.lane else far}")
             with frame.block(f"if not {again}:"):
                 frame.line("break")

@@ -6,28 +6,28 @@ from normc_codegen.axes import among, estimate, volume, without
 from normc_codegen.entry import EntryWriter
 from normc_codegen.module import Emitted, Module
 from normc_codegen.numba_block import LoopWriter
-from normc_codegen.runtime import compiling, passes, scalars, threads
+from normc_codegen.runtime import compiling, elementary, memory, passes, sums, threads, vectors
 from normc_codegen.schedule import Pass, Role, Schedule, View
 from normc_codegen.source import LINE_LENGTH, indent, string, tuple_of, wrapped
 from normc_ir.types import bf16, f16, f32
 
-_MERGE = {"sum": "np.add, 0.0", "max": "np.maximum, -np.inf", "min": "np.minimum, np.inf"}
+_RUNTIME = vectors, memory, elementary, compiling, sums, threads, passes
 
 
 class _Emitter:
     def __init__(self, schedule: Schedule) -> None:
-        self.module = Module(schedule, [scalars, passes, threads, compiling], [])
+        self.module = Module(schedule, _RUNTIME, [])
         self.context = self.module.context
         self.schedule = schedule
         self.functions: list[str] = []
 
     def emit(self) -> Emitted:
-        writes = [
-            write for plan in self.schedule.plans for step in plan.passes for write in step.writes
-        ]
-        uses_numpy = any(w.accumulates or w.value.op in ("load", "matmul") for w in writes)
-        entry = EntryWriter(self.context, self.run_pass).function(quiet=uses_numpy)
+        entry = EntryWriter(self.context, self.run_pass, self.may_warn).function()
         return self.module.render([entry, *self.functions])
+
+    @staticmethod
+    def may_warn(step: Pass) -> bool:
+        return any(w.value.op in ("load", "matmul") for w in step.writes)
 
     def array(self, view: View) -> str:
         """Numba has no half-precision arrays, so the loops get their bits."""
@@ -68,12 +68,14 @@ class _Emitter:
                 map(cuts_of, [*loads, *(w.view for w in (*step.stores, *step.accumulations))])
             ),
         ]
-        if totals := [f"({_MERGE[w.value.op]}, {self.array(w.view)})" for w in step.accumulations]:
+        if totals := [f"({w.value.op.upper()}, {self.array(w.view)})" for w in step.accumulations]:
             arguments.append(f"totals=[{', '.join(totals)}]")
         if any(write.view.storage.role is Role.OUTPUT for write in step.stores):
             arguments.append("out=out")
         if self.schedule.work != f32:
             arguments.append("wide=True")
+        if step.settling:
+            arguments.append("sampled=True")
         if self.schedule.work != f32 or step.accumulations:
             return wrapped("run_loops", arguments, depth=depth)
         size = context.dim(max((volume(space) for space in step.spaces), key=estimate))

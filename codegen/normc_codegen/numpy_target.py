@@ -25,14 +25,14 @@ class _Emitter:
         self.index_names: list[str] = []
 
     def emit(self) -> Emitted:
-        passes = [step for plan in self.schedule.plans for step in plan.passes]
-        guarded = self.schedule.work == f32 and all(
-            w.value.op not in ("load", "matmul") and not w.accumulates
-            for step in passes
-            for w in step.writes
-        )
-        entry = EntryWriter(self.context, self.run_pass).function(quiet=not guarded)
+        entry = EntryWriter(self.context, self.run_pass, self.may_warn).function()
         return self.module.render([entry, *self.functions])
+
+    def may_warn(self, step: Pass) -> bool:
+        """Whether some of its arithmetic is outside `run_block`, which is quiet."""
+        return self.schedule.work != f32 or any(
+            write.accumulates or write.value.op in ("load", "matmul") for write in step.writes
+        )
 
     def step_size(self, step: Pass, arrays: int) -> str:
         """How many indices of the cut axes make a block."""

@@ -66,6 +66,10 @@ class Nest:
         self._keep_values(work)
         self.sweeps = self._group()
         self.ahead = self._sweep_to_run_ahead()
+        large = [sweep for sweep in self.sweeps if sweep.space in step.spaces]
+        needed = {value for sweep in large for value in self.needs(sweep)}
+        self._loaded_by_large_sweeps = {value for value in needed - self.kept if value.op == "load"}
+        self.first_to_reduce = next((sweep for sweep in large if sweep.reductions), None)
 
     def _outer_axes(self) -> Axes:
         """The leading axes that all the work shares, and that every reduction in a block keeps."""
@@ -147,6 +151,16 @@ class Nest:
             return None
         is_per_row = all(v.op in REDUCTIONS and v.axes == self.outer for v in first.keeps)
         return first if is_per_row and any(not w.accumulates for w in last.writes) else None
+
+    def repeats_in_each_row(self, value: Value) -> bool:
+        """Whether it is a contiguous parameter, which the innermost loops load again and again."""
+        space = self.step.spaces[0]
+        return (
+            value in self._loaded_by_large_sweeps
+            and value.axes[-1:] == space[-1:]
+            and value.detail.layout == value.axes != space
+            and not among(value.axes, self.step.cut)
+        )
 
     def needs(self, sweep: Sweep) -> list[Value]:
         """What a sweep computes or reads, in order, short of the reductions that it makes."""

@@ -7,6 +7,7 @@ alone and raise built-in errors.
 from typing import Any
 
 import numpy as np
+from numpy import ndarray  # `np.ndarray` is looked up slowly enough to show on one row
 
 from normc_ir.types import Array
 
@@ -14,15 +15,14 @@ from normc_ir.types import Array
 def size_of(value: Any, axis: int) -> int:
     """The length of an axis, or 0 if it is missing, which `argument` then reports."""
     try:
-        shape = value.shape if type(value) is np.ndarray else np.shape(value)
-        return shape[axis]  # type: ignore[no-any-return]
+        return value.shape[axis] if type(value) is ndarray else np.shape(value)[axis]  # type: ignore[no-any-return]
     except (IndexError, ValueError):
         return 0
 
 
 def argument(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...], rule: str) -> Array:
     """`value` as a contiguous array of this dtype and shape. `rule` opens the error if not."""
-    if type(value) is np.ndarray and value.dtype is dtype:
+    if type(value) is ndarray and value.dtype is dtype:
         if value.shape == shape and value.flags.c_contiguous:
             return value
     else:

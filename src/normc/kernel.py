@@ -59,7 +59,7 @@ class Kernel:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return self.function(*args, **kwargs)
+            return self.function(*args, **kwargs) if kwargs else self.function(*args)
         except (ValueError, TypeError) as error:
             raise located(from_builtin(error)) from None
 

@@ -1,13 +1,14 @@
 """Helpers for the entry function of every target."""
 
 import contextlib
+import ctypes
 import itertools
 import math
 import mmap
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,12 @@ F32 = np.dtype(np.float32)
 F64 = np.dtype(np.float64)
 
 # What all emitted files in one process share. The number changes if the contents ever do.
-SHARED: Any = vars(sys.modules.setdefault("_normc_shared_1", types.ModuleType("shared")))
+SHARED: Any = vars(sys.modules.setdefault("_normc_shared_2", types.ModuleType("shared")))
+
+
+def shared(definition: Any) -> Any:
+    """The first definition under this name in the process."""
+    return SHARED.setdefault(definition.__name__, definition)
 
 
 def recycled_bytes(size: int) -> Array:
@@ -51,18 +57,24 @@ def recycled_bytes(size: int) -> Array:
     return memory
 
 
-def new_array(shape: tuple[int, ...], dtype: np.dtype[Any], inputs: Sequence[Array]) -> Array:
+def address(x: Array) -> int:
+    if x.size and x.flags.writeable and x.dtype.isbuiltin == 1:  # several times faster
+        return ctypes.addressof(ctypes.c_char.from_buffer(x))  # type: ignore[arg-type]
+    return x.ctypes.data
+
+
+def new_array(shape: tuple[int, ...], dtype: np.dtype[Any], beside: Array | None = None) -> Array:
     """A large result starts where its input does within a page, at the start of a cache line.
 
     Slightly further on, each store would seem to the processor to clash with the next load.
     """
     size = math.prod(shape) * dtype.itemsize
-    if size < 2**20 or not inputs:
+    if size < 2**20:
         return np.empty(shape, dtype)
     is_recycled = 2**25 <= size <= 2**28 and sys.platform == "linux"  # malloc reuses smaller ones
     memory = recycled_bytes(size + 4096) if is_recycled else np.empty(size + 4096, np.uint8)
-    line = max(inputs, key=np.size).ctypes.data // 64 * 64
-    return np.ndarray(shape, dtype, memory, (line - memory.ctypes.data) % 4096)
+    line = 0 if beside is None else address(beside) // 64 * 64
+    return np.ndarray(shape, dtype, memory, (line - address(memory)) % 4096)
 
 
 def split_out(out: Any, count: int, label: str) -> Sequence[Any]:
@@ -88,7 +100,7 @@ def output_array(
 ) -> Array:
     """The array to compute a result in: `out` itself where that is safe, else a new one."""
     if out is None:
-        return new_array(shape, dtype, [*may_be, *apart_from])
+        return new_array(shape, dtype, max([*may_be, *apart_from], key=np.size, default=None))
     if not isinstance(out, np.ndarray) or isinstance(out, np.ma.MaskedArray):
         raise TypeError(f"{rule}, got {type(out).__name__}")
     if out.dtype != dtype and out.dtype.name != dtype.name:
@@ -137,35 +149,10 @@ def blocks(extent: tuple[int, ...], step: int) -> Iterable[tuple[slice, ...]]:
     return itertools.product(*reversed(per_axis))
 
 
-def settle(
-    pivot: Array,
-    drift: Array,
-    variance: Array,
-    extent: tuple[int, ...],
-    reduced: tuple[int, ...],
-    count: int,
-    dtype: np.dtype[Any],
-) -> Iterator[tuple[int, ...]]:
-    """Find the mean, as pivot + drift, and the variance of data that is too large for one block.
-
-    Over each extent yielded, the caller adds up x - pivot in `drift` and its square in `variance`.
-    A sample places the pivot; a full round counts only if the pivot proves close to the mean.
-    """
+def sample_of(extent: tuple[int, ...], reduced: tuple[int, ...]) -> tuple[tuple[int, ...], float]:
+    """The start of `extent` along the reduced axes, and its share of the whole: about 1/64."""
     sample, shrink = list(extent), 64
     for axis in reduced:
         sample[axis] = -(-extent[axis] // shrink)
         shrink = max(shrink // max(extent[axis], 1), 1)
-    for attempt, covered in enumerate([tuple(sample), extent, extent, extent]):
-        drift[...] = variance[...] = 0
-        yield covered
-        seen = max(count * math.prod(covered) // max(math.prod(extent), 1), 1)
-        drift /= seen
-        variance[...] = np.maximum(variance / seen - drift * drift, 0)
-        nearest = (pivot + drift).astype(dtype)
-        move = np.where(np.isfinite(nearest), nearest - pivot, 0)
-        close = attempt and not np.count_nonzero(drift * drift > 2 * variance)
-        pivot += move
-        drift -= move
-        if close:
-            break
-    drift[np.abs(drift) < 4 * np.finfo(dtype).eps * np.sqrt(variance)] = 0  # too small to matter
+    return tuple(sample), math.prod(sample) / max(math.prod(extent), 1)

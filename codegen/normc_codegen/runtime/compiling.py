@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import linecache
+import operator
 import os
 import pickle
 import platform
@@ -17,6 +18,11 @@ from typing import Any
 import numba
 import numpy as np
 from numba.core.compiler import Compiler, CompileResult
+
+from normc_codegen.runtime.common import shared
+from normc_codegen.runtime.elementary import to_f32, to_f64
+from normc_codegen.runtime.memory import getitem, setitem, write_uncached
+from normc_codegen.runtime.vectors import define, define_operators, define_types
 
 # Machine code is filed under this file's text, read now in case the file changes later.
 SOURCE = "".join(linecache.getlines((lambda: 0).__code__.co_filename))
@@ -87,22 +93,44 @@ class DiskCache:
 
 
 class WithoutAliasing(Compiler):
-    """Tells LLVM that a pass's outputs overlap nothing. Counters are shared among threads."""
+    """Tells LLVM that a pass's outputs overlap nothing. The threads' board is shared."""
 
     def define_pipelines(self) -> Any:
-        self.state.flags.noalias = "counters" not in self.state.func_id.arg_names
+        self.state.flags.noalias = "board" not in self.state.func_id.arg_names
         return super().define_pipelines()
 
 
+@shared
 @functools.cache
-def compiled(function: Callable[..., Any], dtype: Any = np.float32) -> Any:
-    """`function` as machine code, with `real` standing for `dtype`."""
+def define_vectors() -> None:
+    """Once in a process, since each meaning of an operator slows every later compilation."""
+    define_types()
+    define_operators()
+    define(operator.getitem, getitem)
+    define(operator.setitem, setitem)
+
+
+@functools.cache
+def compiled(function: Callable[..., Any], wide: bool = False, uncached: bool = False) -> Any:
+    return machine_code_for(function, wide, uncached)
+
+
+@functools.cache
+def machine_code_for(function: Callable[..., Any], wide: bool, uncached: bool) -> Any:
+    """`function` as machine code, which computes in float64 if `wide`."""
+    define_vectors()
     # Numba finds code by module and name, so both must mean the same in every process.
-    name = f"{function.__name__}_{hashlib.sha256(f'{SOURCE}{dtype}'.encode()).hexdigest()}"
-    names = function.__globals__ | {"real": dtype, "__name__": "sys"}
+    digest = hashlib.sha256(f"{SOURCE}{wide}{uncached}".encode()).hexdigest()
+    name = f"{function.__name__}_{digest}"
+    names = function.__globals__ | {"real": to_f64 if wide else to_f32, "__name__": "sys"}
+    if uncached:
+        names["write"] = write_uncached
     copy = types.FunctionType(function.__code__, names)
     copy.__qualname__ = name
-    options = {"fastmath": {"contract"}, "error_model": "numpy", "no_cfunc_wrapper": True}
+    options: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy"}
+    options["no_cfunc_wrapper"] = True
+    # Arrays are passed faster if Numba need not count references to them.
+    options["_nrt"] = "scratch" in function.__code__.co_names
     machine_code = numba.njit(copy, nogil=True, pipeline_class=WithoutAliasing, **options)
     if SOURCE:
         machine_code._cache = DiskCache(name)

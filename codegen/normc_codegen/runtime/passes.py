@@ -9,42 +9,76 @@ import numpy as np
 
 from normc_codegen.runtime.common import blocks
 from normc_codegen.runtime.compiling import compiled
+from normc_codegen.runtime.sums import merge_parts
 from normc_codegen.runtime.threads import address_of, in_parallel
 from normc_ir.types import Array
 
 SERIAL_LIMIT = 2**17  # elements
+CACHE_LIMIT = 48 * 2**20  # bytes; a pass over more would push its own results out of any cache
+PARTS_LIMIT = 2**18  # elements of partial totals that may wait to be merged
+NO_PARTS = np.empty(0)
 PLANS: dict[Any, Any] = {}
 
 
-def index_into(cuts: tuple[str, ...], block: Iterable[slice]) -> list[tuple[slice, ...]]:
-    along = dict(zip(string.ascii_letters[8:], block, strict=False))
-    return [tuple(along[letter] for letter in cut) for cut in cuts]
-
-
-def share(arrays: list[Any], indices: list[tuple[slice, ...]]) -> list[Any]:
-    return [x[index] if index else x for x, index in zip(arrays, indices, strict=True)]
-
-
 def cut_into_blocks(
-    arrays: list[Any], extent: tuple[int, ...], row: int, cuts: tuple[str, ...], first_total: int
-) -> tuple[list[Any], Array]:
-    """Each block's index into each array, and the same as offsets and shapes.
-
-    Blocks depend on the shapes alone, and their totals merge in order, so threads change no bit.
-    """
-    size = math.prod(extent) * row
+    arrays: list[Any], extent: tuple[int, ...], row: int, cuts: tuple[str, ...]
+) -> list[list[tuple[slice, ...]]]:
+    """Each block's index into each array. Blocks depend on the shapes alone."""
+    size, letters = math.prod(extent) * row, string.ascii_letters[8 : 8 + len(extent)]
     count = 2 * math.ceil(size / min(max(size // 16, 2**16), 2**19) / 2)
-    indices = [index_into(cuts, block) for block in blocks(extent, -(-math.prod(extent) // count))]
-    places: list[list[int]] = [[] for _ in indices]
-    for number, place in enumerate(places):
-        for position, (x, index) in enumerate(zip(arrays, indices[number], strict=True)):
-            if isinstance(x, np.ndarray):
-                offset = sum(
-                    part.start * step for part, step in zip(index, x.strides, strict=False)
-                )
-                offset += number * x.nbytes * (position >= first_total)  # a block's own copy
-                place += [offset, *share([x], [index])[0].shape]
-    return indices, np.array(places, np.int64)
+    step = -(-math.prod(extent) // (count if size > SERIAL_LIMIT else 1))
+    for x, cut in zip(arrays, cuts, strict=True):
+        for letter, length in zip(cut[1:], np.shape(x)[1:], strict=False):
+            axis = letters.index(letter)
+            if extent[axis] < length:  # a sample; each block must still be one stretch of memory
+                step = min(step, math.prod(extent[axis:]))
+    return [
+        [tuple(block[letters.index(letter)] for letter in cut) for cut in cuts]
+        for block in blocks(extent, step)
+    ]
+
+
+def share(arrays: Iterable[Any], indices: list[tuple[slice, ...]]) -> list[Any]:
+    return [x[index] if index else x for x, index in zip(arrays, indices, strict=False)]
+
+
+class Wave:
+    """Blocks that run at once. Each has a part of its own for each total, all in one array."""
+
+    def __init__(self, arrays: list[Any], indices: list[Any], first_total: int) -> None:
+        self.indices = indices
+        self.size = 0  # of all the parts
+        places: list[list[int]] = [[] for _ in indices]
+        spans: list[list[tuple[int, int, int]]] = [[] for _ in arrays[first_total:]]
+        for place, index in zip(places, indices, strict=True):
+            for position, block in enumerate(share(arrays, index)):
+                if isinstance(block, np.ndarray):
+                    steps = zip(index[position], arrays[position].strides, strict=False)
+                    offset = sum(part.start * step for part, step in steps)
+                    if position >= first_total:
+                        spans[position - first_total].append((self.size, offset // 8, block.size))
+                        offset = ~(self.size * 8)
+                        self.size += block.size
+                    place += [offset, *block.shape]
+        self.places = np.array(places, np.int64)
+        self.spans = [np.array(span, np.int64) for span in spans]
+
+    def block(self, number: int, arrays: list[Any], parts: Array) -> list[Any]:
+        """The arrays that `places` describes for one block."""
+        views = share(arrays, self.indices[number])
+        for position, spans in enumerate(self.spans, -len(self.spans)):
+            views[position] = np.ndarray(
+                views[position].shape, parts.dtype, parts[spans[number, 0] :]
+            )
+        return views
+
+
+def plan_waves(arrays: list[Any], indices: list[Any], first_total: int) -> list[Wave]:
+    first = share(arrays, indices[0])[first_total:] if indices else []
+    length = max(PARTS_LIMIT // max(sum(part.size for part in first), 1), 2)
+    return [
+        Wave(arrays, indices[i : i + length], first_total) for i in range(0, len(indices), length)
+    ]
 
 
 def run_loops(
@@ -54,55 +88,54 @@ def run_loops(
     extent: tuple[int, ...],
     row: int,
     cuts: tuple[str, ...],
-    totals: Sequence[tuple[np.ufunc, float, Array]] = (),
+    totals: Sequence[tuple[int, Array]] = (),
     wide: bool = False,
+    sampled: bool = False,
     out: Any = None,
 ) -> None:
     """Run a pass in float32 unless `wide`, and in float64 each block that leaves float32's range.
 
-    Blocks cut the axes of `extent`, named i, j, k and so on; `cuts` names those of each array. Each
-    total comes with the function that merges it, and the value that it starts from.
+    Blocks cut the axes of `extent`, named i, j, k and so on; `cuts` names those of each array. If
+    `sampled`, the extent may fall short of the arrays.
     """
-    quick = compiled(loops, np.float64) if wide else compiled(loops)
-    arrays, first_total = [*inputs, *outputs, *[t[2] for t in totals]], len(cuts) - len(totals)
+    arrays = [*inputs, *outputs, *[total for _, total in totals]]
     overwritten = (
         []
         if out is None
         else [i for i, x in enumerate(inputs) for y in outputs if np.may_share_memory(x, y)]
     )
-
-    def run_alone(block: list[Any]) -> None:
-        for position in overwritten:
-            block[position] = block[position].copy("K")
-        if quick(*block):
-            compiled(loops, np.float64)(*block)
-
-    if not extent or math.prod(extent) * row <= SERIAL_LIMIT:
-        run_alone(share(arrays, index_into(cuts, map(slice, extent))))
+    if not extent or (math.prod(extent) * row <= SERIAL_LIMIT and not sampled):
+        run_alone(loops, wide, False, arrays, overwritten)
         return
-    key = loops, extent, *[type(x) is int or (x.shape, x.dtype, x.flags.num) for x in arrays]
+    key = loops, extent, *[type(x) is int or (x.shape, x.itemsize) for x in arrays]
     if (plan := PLANS.get(key)) is None:
         if len(PLANS) >= 64:
             PLANS.clear()
+        uncached = bool(outputs) and sum(np.asarray(x).nbytes for x in arrays) > CACHE_LIMIT
         plan = PLANS[key] = (
-            address_of(quick, arrays),
-            *cut_into_blocks(arrays, extent, row, cuts, first_total),
+            address_of(compiled(loops, wide, uncached), arrays),
+            plan_waves(
+                arrays, cut_into_blocks(arrays, extent, row, cuts), len(arrays) - len(totals)
+            ),
+            uncached,
         )
-    address, indices, places = plan
-    if overwritten or (totals and len(indices) * sum(t[2].size for t in totals) > 2**19):
-        for index in indices:  # one at a time, so that the copies stay small
-            block = share(arrays, index)
-            parts = list(map(np.empty_like, block[first_total:]))
-            run_alone(block[:first_total] + parts)
-            for (merge, _, _), total, part in zip(totals, block[first_total:], parts, strict=True):
-                merge(total, part, out=total)
-        return
-    copies = []
-    for position, (_, start, total) in enumerate(totals, first_total):
-        copies.append(np.full((len(indices), *total.shape), start))
-        arrays[position] = copies[-1][0, ...]
-    for failed in in_parallel(address, places, arrays):
-        arrays[first_total:] = [copy[failed, ...] for copy in copies]
-        compiled(loops, np.float64)(*share(arrays, indices[failed]))
-    for position, (merge, _, total) in enumerate(totals):
-        merge.reduce(copies[position], 0, out=total)
+    address, waves, uncached = plan
+    for wave in waves:
+        parts = np.empty(wave.size) if totals else NO_PARTS
+        if overwritten:  # they are copied first, a block at a time so that the copies stay small
+            for number in range(len(wave.indices)):
+                run_alone(loops, wide, uncached, wave.block(number, arrays, parts), overwritten)
+        else:
+            for number in in_parallel(address, wave.places, parts, arrays):
+                run_alone(loops, True, uncached, wave.block(number, arrays, parts), [])
+        for position, (kind, total) in enumerate(totals):
+            compiled(merge_parts)(kind, total, parts, wave.spans[position])
+
+
+def run_alone(
+    loops: Callable[..., Any], wide: bool, uncached: bool, arrays: list[Any], overwritten: list[int]
+) -> None:
+    for position in overwritten:
+        arrays[position] = arrays[position].copy("K")
+    if wide or compiled(loops, False, uncached)(*arrays):
+        compiled(loops, True, uncached)(*arrays)

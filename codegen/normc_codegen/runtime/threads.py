@@ -1,8 +1,8 @@
 """Share the blocks of a pass among threads.
 
 Numba's own threading layers abort in a forked child, or when two threads call at once. These are
-plain Python threads. Each makes one call into machine code per pass and claims blocks there, since
-waiting for the GIL or waking from sleep takes as long as a whole block.
+plain Python threads that wait for work in machine code, since taking the GIL or waking from sleep
+takes as long as a whole block.
 """
 
 import itertools
@@ -13,20 +13,24 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from normc_codegen.runtime.common import SHARED
 from normc_codegen.runtime.compiling import compiled
+from normc_codegen.runtime.vectors import I64
 from normc_ir.types import Array
 
-# The counters of one pass. A flag for each block follows them: whether it left float32's range.
-CLAIMED = 0
-FROM_BACK = 1
-DONE = 2
-HELPING = 3
-FLAGS = 4
-SPINS = 400  # how long an idle helper stays awake: a few hundred microseconds
+# The board on which one caller at a time posts a pass for the helpers.
+CALLERS = 0
+OPEN = 1
+HELPING = 2
+CLAIMED = 3
+FROM_BACK = 4
+TASK = 5  # the task's code, its data, and its number of blocks
+SPINS = 800  # how long an idle helper stays awake: a few hundred microseconds
+TASK_TYPE = ir.FunctionType(ir.VoidType(), [I64, I64])
 
 pause = numba.types.ExternalFunction(
     "sched_yield" if os.name == "posix" else "clock", numba.int32()
@@ -34,88 +38,152 @@ pause = numba.types.ExternalFunction(
 
 
 @intrinsic
-def advance(context: Any, counters: Any, index: Any, step: Any) -> Any:
+def advance(context: Any, board: Any, index: Any, step: Any) -> Any:
     """Add to a counter atomically, and return its earlier value."""
 
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
-        data = context.make_array(counters)(context, builder, operands[0]).data
+        data = context.make_array(board)(context, builder, operands[0]).data
         return builder.atomic_rmw("add", builder.gep(data, [operands[1]]), operands[2], "seq_cst")
 
-    return numba.int64(counters, numba.intp, numba.int64), generate
+    return numba.int64(board, numba.intp, numba.int64), generate
+
+
+def call_on_block(context: Any, builder: Any, kinds: Any, values: Any, block: Any) -> None:
+    """Call compiled loops by their address, and note in `failed` if they left float32's range.
+
+    A row of `places` lists each array's offset in bytes, and its shape. A negative offset is the
+    complement of one into `parts`.
+    """
+    address, *tables, arrays = values
+    places, failed, parts = (
+        context.make_array(kind)(context, builder, table)
+        for kind, table in zip(kinds[1:4], tables, strict=True)
+    )
+    row = builder.gep(places.data, [builder.mul(block, builder.extract_value(places.shape, 1))])
+    numbers = (builder.load(cgutils.gep(builder, row, i)) for i in itertools.count())
+    items = cgutils.unpack_tuple(builder, arrays)
+    for index, kind in enumerate(kinds[4]):
+        if isinstance(kind, numba.types.Array):
+            view = context.make_array(kind)(context, builder, items[index])
+            offset = next(numbers)
+            view.data = builder.select(
+                cgutils.is_neg_int(builder, offset),
+                cgutils.pointer_add(builder, parts.data, builder.not_(offset), view.data.type),
+                cgutils.pointer_add(builder, view.data, offset),
+            )
+            view.nitems = I64(1)
+            for axis in range(kind.ndim):
+                view.shape = builder.insert_value(view.shape, size := next(numbers), axis)
+                view.nitems = builder.mul(view.nitems, size)
+            items[index] = view._getvalue()
+    signature = numba.boolean, list(kinds[4])
+    loops = builder.inttoptr(address, context.call_conv.get_function_type(*signature).as_pointer())
+    status, left_range = context.call_conv.call_function(builder, loops, *signature, items)
+    flag = builder.or_(status.is_error, left_range)  # the redo reports an error
+    builder.store(builder.zext(flag, ir.IntType(8)), builder.gep(failed.data, [block]))
 
 
 @intrinsic
-def run_block(context: Any, address: Any, arrays: Any, place: Any) -> Any:
-    """Call compiled loops on a block. `place` lists each array's offset in bytes, and its shape.
-
-    Called by name they would be optimized again, and their sums would round differently.
-    """
+def as_task(context: Any, kinds: Any) -> Any:
+    """`call_on_block` as the addresses of code and of data, which any thread can run."""
 
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
-        data = context.make_array(place)(context, builder, operands[2]).data
-        numbers = (builder.load(cgutils.gep(builder, data, i)) for i in itertools.count())
-        items = cgutils.unpack_tuple(builder, operands[1])
-        for index, kind in enumerate(arrays):
-            if isinstance(kind, numba.types.Array):
-                view = context.make_array(kind)(context, builder, items[index])
-                view.data = cgutils.pointer_add(builder, view.data, next(numbers))
-                view.nitems = view.nitems.type(1)
-                for axis in range(kind.ndim):
-                    view.shape = builder.insert_value(view.shape, size := next(numbers), axis)
-                    view.nitems = builder.mul(view.nitems, size)
-                view.meminfo = view.meminfo.type(None)  # borrowed, so no thread counts references
-                items[index] = view._getvalue()
-        kinds = numba.boolean, list(arrays)
-        loops = builder.inttoptr(
-            operands[0], context.call_conv.get_function_type(*kinds).as_pointer()
-        )
-        status, left_range = context.call_conv.call_function(builder, loops, *kinds, items)
-        return builder.select(status.is_error, cgutils.true_bit, left_range)  # the redo reports it
+        data = cgutils.alloca_once_value(builder, operands[0])
+        code = ir.Function(builder.module, TASK_TYPE, builder.module.get_unique_name("task"))
+        code.linkage = "internal"
+        inner = ir.IRBuilder(code.append_basic_block())
+        values = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(code.args[0], data.type)))
+        call_on_block(context, inner, kinds, values, code.args[1])
+        inner.ret_void()
+        return cgutils.pack_array(builder, [builder.ptrtoint(x, I64) for x in (code, data)])
 
-    return numba.boolean(address, arrays, place), generate
+    return numba.types.UniTuple(numba.int64, 2)(kinds), generate
 
 
-def take_blocks(
-    counters: Array, posted: Array, is_caller: bool, address: int, places: Array, *arrays: Any
-) -> None:
+@intrinsic
+def run_task(context: Any, code: Any, data: Any, block: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> None:
+        builder.call(builder.inttoptr(operands[0], TASK_TYPE.as_pointer()), operands[1:])
+
+    return numba.void(numba.int64, numba.int64, numba.int64), generate
+
+
+def lead(
+    board: Array, address: int, places: Array, failed: Array, parts: Array, *arrays: Any
+) -> bool:
     """The caller works from the front and helpers from the back, so each keeps its data cached."""
-    block, count = -1, len(places)
-    advance(posted if is_caller else counters[HELPING:], 0, 1)
-    while advance(counters, CLAIMED, 1) < count:
-        block = block + 1 if is_caller else count - 1 - advance(counters, FROM_BACK, 1)
-        counters[FLAGS + block] = run_block(address, arrays, places[block])
-        advance(counters, DONE, 1)
-    if is_caller:
-        while advance(counters, DONE, 0) < count:
+    code, data = as_task((address, places, failed, parts, arrays))
+    count = len(places)
+    if advance(board, CALLERS, 1):  # the helpers are busy with another thread's call
+        advance(board, CALLERS, -1)
+        for block in range(count):
+            run_task(code, data, block)
+    else:
+        board[TASK], board[TASK + 1], board[TASK + 2] = code, data, count
+        board[CLAIMED] = board[FROM_BACK] = block = 0
+        advance(board, OPEN, 1)
+        while advance(board, CLAIMED, 1) < count:
+            run_task(code, data, block)
+            block += 1
+        advance(board, OPEN, -1)
+        while advance(board, HELPING, 0):
             pause()
-        for _ in range(SPINS):  # let the helpers give the GIL back first
-            if not advance(counters, HELPING, 0):
-                break
-            pause()
+        advance(board, CALLERS, -1)
+    any_failed = False
+    for block in range(count):
+        any_failed |= failed[block]
+    return any_failed
 
 
-def linger(counters: Array, posted: Array, seen: int) -> None:
-    """Leave a pass, and stay awake for a moment in case another follows."""
-    advance(counters, HELPING, -1)
-    for _ in range(SPINS):
-        if advance(posted, 0, 0) != seen:
-            break
+def follow(board: Array) -> None:
+    """Take blocks from the board, until none has come for a while."""
+    idle = 0
+    while idle < SPINS:
+        idle += 1
+        if advance(board, OPEN, 0):
+            advance(board, HELPING, 1)
+            # While this thread is helping, the caller cannot leave and take its data away.
+            while advance(board, OPEN, 0) and advance(board, CLAIMED, 1) < board[TASK + 2]:
+                block = board[TASK + 2] - 1 - advance(board, FROM_BACK, 1)
+                run_task(board[TASK], board[TASK + 1], block)
+                idle = 0
+            advance(board, HELPING, -1)
         pause()
 
 
-def help_out(jobs: Any, posted: Array) -> None:
-    while True:
-        take, counters, task = jobs.get()
-        take(counters, posted, False, *task)
-        del take, task
-        compiled(linger)(counters, posted, posted[0] if jobs.empty() else -1)
+class Helpers:
+    """The threads of one process. The GIL guards all but the board."""
+
+    def __init__(self) -> None:
+        self.board = np.zeros(TASK + 3, np.int64)
+        self.follow = compiled(follow)
+        self.follow.compile((numba.typeof(self.board),))  # so that no helper ever has to
+        self.alarms: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.started = 0
+        self.awake: list[None] = []
+        if hasattr(os, "register_at_fork"):  # a forked child starts threads of its own
+            os.register_at_fork(after_in_child=lambda: SHARED.pop("helpers", None))
+
+    def serve(self) -> None:
+        while True:
+            self.alarms.get()
+            self.follow(self.board)
+            self.awake.pop()
+
+    def wake(self, wanted: int) -> None:
+        allowed = (
+            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        )
+        wanted = min(wanted, (allowed or 1) - 1, numba.config.NUMBA_NUM_THREADS - 1)
+        while len(self.awake) < wanted:
+            if self.started < wanted:
+                self.started += 1
+                threading.Thread(target=self.serve, daemon=True).start()
+            self.awake.append(None)
+            self.alarms.put(None)
 
 
 def address_of(loops: Any, arrays: list[Any]) -> int:
-    """Compile all that `in_parallel` needs for such arrays, so that no helper ever has to."""
-    counters = np.zeros(FLAGS, np.int64)
-    compiled(linger)(counters, counters, 1)
-    compiled(take_blocks)(counters, counters, False, 0, np.zeros((0, 0), np.int64), *arrays)
     # A block of a Fortran-ordered array is not one itself.
     kinds = tuple(
         k.copy(layout="A") if getattr(k, "layout", "") == "F" else k
@@ -126,20 +194,14 @@ def address_of(loops: Any, arrays: list[Any]) -> int:
     return int(result.library.get_pointer_to_function(result.fndesc.llvm_func_name))
 
 
-def in_parallel(address: int, places: Array, arrays: list[Any]) -> list[int]:
+def in_parallel(address: int, places: Array, parts: Array, arrays: list[Any]) -> Any:
     """Run the blocks at `places`, and return those that left float32's range."""
-    if (pid := os.getpid()) not in SHARED:  # a forked child starts threads of its own
-        SHARED.setdefault(pid, (queue.SimpleQueue(), np.zeros(1, np.int64), []))
-    jobs, posted, threads = SHARED[pid]
-    take, counters = compiled(take_blocks), np.zeros(FLAGS + len(places), np.int64)
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    for index in range(min(allowed or 1, numba.config.NUMBA_NUM_THREADS, len(places)) - 1):
-        if index >= len(threads):
-            threads.append(
-                thread := threading.Thread(target=help_out, args=(jobs, posted), daemon=True)
-            )
-            thread.start()
-        jobs.put((take, counters, (address, places, *arrays)))
-    take(counters, posted, True, address, places, *arrays)
-    failed: list[int] = counters[FLAGS:].nonzero()[0].tolist()
-    return failed
+    helpers = SHARED.get("helpers") or SHARED.setdefault("helpers", Helpers())
+    if len(places) - 1 > len(helpers.awake):
+        helpers.wake(len(places) - 1)
+    failed = np.empty(len(places), np.bool_)
+    return (
+        failed.nonzero()[0]
+        if compiled(lead)(helpers.board, address, places, failed, parts, *arrays)
+        else ()
+    )

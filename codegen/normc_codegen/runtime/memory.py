@@ -1,0 +1,194 @@
+"""How the Numba target's loops move vectors to and from memory."""
+
+import functools
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+from numba.core.imputils import impl_ret_borrowed
+from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
+
+from normc_codegen.runtime.vectors import (
+    I32,
+    I64,
+    Lanes,
+    Vector,
+    call_llvm,
+    either,
+    lane_numbers,
+    live_lanes,
+    splat,
+    width,
+)
+
+LINE = 64  # bytes in a cache line
+
+
+class Elements:
+    """The elements of an array at an index that ends in lanes."""
+
+    def __init__(self, context: Any, builder: Any, kinds: Any, operands: Any) -> None:
+        self.builder, self.kind = builder, kinds[0]
+        array = context.make_array(self.kind)(context, builder, operands[0])
+        is_bare = isinstance(kinds[1], Lanes)
+        *leading, last = [operands[1]] if is_bare else cgutils.unpack_tuple(builder, operands[1])
+        first, self.count = cgutils.unpack_tuple(builder, last, 2)
+        self.first = cgutils.get_item_pointer(context, builder, self.kind, array, [*leading, first])
+        self.stride = cgutils.unpack_tuple(builder, array.strides)[-1]
+        self.itemsize = context.get_abi_sizeof(self.first.type.pointee)
+        self.stored = ir.VectorType(self.first.type.pointee, width())
+        self.pointer = builder.bitcast(self.first, self.stored.as_pointer())
+        self.is_plain = builder.icmp_signed("==", self.count, I64(width()))
+        if self.kind.layout != "C":
+            is_dense = builder.icmp_signed("==", self.stride, I64(self.itemsize))
+            self.is_plain = builder.and_(self.is_plain, is_dense)
+
+    def masked(self, dense: str, strided: str) -> tuple[str, Any, Any, Any]:
+        """For a short or strided access: LLVM's intrinsic, its pointers, alignment and mask."""
+        builder, mask = self.builder, live_lanes(self.builder, self.count)
+        if self.kind.layout == "C":
+            return f"masked.{dense}", self.pointer, I32(1), mask
+        steps = builder.zext(lane_numbers(), ir.VectorType(I64, width()))
+        first = splat(builder, builder.ptrtoint(self.first, I64))
+        places = builder.add(first, builder.mul(steps, splat(builder, self.stride)))
+        pointers = builder.inttoptr(places, ir.VectorType(self.first.type, width()))
+        return f"masked.{strided}", pointers, I32(1), mask
+
+    def load(self) -> Any:
+        builder = self.builder
+
+        def load_some() -> Any:
+            name, *where = self.masked("load", "gather")
+            filler = splat(builder, builder.load(self.first, align=1))
+            return call_llvm(builder, name, self.stored, *where, filler)
+
+        whole = functools.partial(builder.load, self.pointer, align=1)
+        value = either(builder, self.is_plain, whole, load_some)
+        is_bool = self.kind.dtype == numba.boolean
+        return builder.icmp_unsigned("!=", value, self.stored(None)) if is_bool else value
+
+    def store(self, value: Any) -> None:
+        builder = self.builder
+        value = builder.zext(value, self.stored)  # bools take a byte each
+        with builder.if_else(self.is_plain, likely=True) as (whole, some):
+            with whole:
+                builder.store(value, self.pointer, align=1)
+            with some:
+                name, *where = self.masked("store", "scatter")
+                call_llvm(builder, name, ir.VoidType(), value, *where)
+
+
+def ends_in_lanes(array: Any, index: Any) -> bool:
+    last = index[-1] if isinstance(index, numba.types.BaseTuple) and len(index) else index
+    return isinstance(array, numba.types.Array) and isinstance(last, Lanes)
+
+
+def getitem(array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        return Elements(context, builder, signature.args, operands).load()
+
+    return (Vector(array.dtype)(array, index), generate) if ends_in_lanes(array, index) else None
+
+
+def setitem(array: Any, index: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> None:
+        Elements(context, builder, signature.args, operands).store(operands[2])
+
+    if not ends_in_lanes(array, index):
+        return None
+    return numba.void(array, index, Vector(array.dtype)), generate
+
+
+@intrinsic
+def write(context: Any, array: Any, index: Any, value: Any) -> Any:
+    """`array[index] = value`, for a result. `compiled` may put `write_uncached` in its place."""
+    return setitem(array, index, value)
+
+
+@intrinsic
+def write_uncached(context: Any, array: Any, index: Any, value: Any) -> Any:
+    """Send whole cache lines straight to memory, which spares reading them first."""
+
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> None:
+        place = Elements(context, builder, signature.args, operands)
+        alignment = min(LINE, width() * place.itemsize)
+        skew = builder.urem(builder.ptrtoint(place.first, I64), I64(alignment))
+        is_lined_up = builder.and_(place.is_plain, cgutils.is_null(builder, skew))
+        with builder.if_else(is_lined_up, likely=True) as (direct, usual):
+            with direct:
+                value = builder.zext(operands[2], place.stored)
+                store = builder.store(value, place.pointer, align=alignment)
+                store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+            with usual:
+                place.store(operands[2])
+
+    return numba.void(array, index, Vector(array.dtype)), generate
+
+
+@intrinsic
+def prefetch(context: Any, array: Any, index: Any, beyond: Any) -> Any:
+    """Ask for the memory `beyond` bytes past `array[index]`. It need not exist."""
+
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> None:
+        place = Elements(context, builder, signature.args, operands)
+        for offset in range(0, width() * place.itemsize, LINE):
+            distance = builder.add(operands[2], I64(offset))
+            line = cgutils.pointer_add(builder, place.first, distance, cgutils.voidptr_t)
+            call_llvm(builder, "prefetch", ir.VoidType(), line, I32(0), I32(3), I32(1))
+
+    return numba.void(array, index, numba.intp), generate
+
+
+@intrinsic
+def scratch(context: Any, shape: Any, zero: Any) -> Any:
+    """Zeros of the type of `zero`, at the start of a cache line, so that no vector spans two."""
+    kind = numba.types.Array(numba.types.unliteral(zero), len(shape), "C")
+
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        sizes, item = cgutils.unpack_tuple(builder, operands[0]), context.get_data_type(kind.dtype)
+        strides = [I64(context.get_abi_sizeof(item))]
+        for size in reversed(sizes):
+            strides.insert(0, builder.mul(strides[0], size))
+        memory = context.nrt.meminfo_alloc_aligned(builder, strides[0], LINE)
+        data = context.nrt.meminfo_data(builder, memory)
+        cgutils.memset(builder, data, strides[0], 0)
+        array = context.make_array(kind)(context, builder)
+        data = builder.bitcast(data, item.as_pointer())
+        return populate_array(array, data, sizes, strides[1:], strides[-1], memory)._getvalue()
+
+    return kind(numba.types.UniTuple(numba.intp, len(shape)), zero), generate
+
+
+@intrinsic
+def flat(context: Any, array: Any) -> Any:
+    """A contiguous array along one axis. Numba's `reshape` is a call into C."""
+    kind = array.copy(ndim=1)
+
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        old = context.make_array(array)(context, builder, operands[0])
+        new = context.make_array(kind)(context, builder)
+        populate_array(new, old.data, [old.nitems], [old.itemsize], old.itemsize, None)
+        return new._getvalue()
+
+    return kind(array), generate
+
+
+@intrinsic(prefer_literal=True)
+def aligned(context: Any, array: Any, size: Any, work: Any) -> Any:
+    """An array of this size, copied to the start of a cache line if `work` reads it often."""
+
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        view = context.make_array(array)(context, builder, operands[0])
+        copy = cgutils.alloca_once(
+            builder, ir.ArrayType(view.data.type.pointee, size.literal_value)
+        )
+        copy.align = LINE
+        with builder.if_then(builder.icmp_signed(">=", operands[2], I64(16 * size.literal_value))):
+            data = builder.bitcast(copy, view.data.type)
+            cgutils.raw_memcpy(builder, data, view.data, I64(size.literal_value), view.itemsize)
+            view.data = data
+        return impl_ret_borrowed(context, builder, array, view._getvalue())
+
+    return array(array, size, numba.intp), generate

@@ -1,0 +1,143 @@
+"""Reductions in the Numba target's loops. The order of every addition is fixed here."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic, register_jitable
+
+from normc_codegen.runtime.common import F64, sample_of
+from normc_codegen.runtime.compiling import compiled
+from normc_codegen.runtime.elementary import maximum, minimum, real, where
+from normc_codegen.runtime.memory import flat
+from normc_codegen.runtime.vectors import I32, I64, Vector, either, halves, lanes, live_lanes, width
+from normc_ir.types import Array
+
+# How the parts of a total merge.
+SUM = 0
+MAX = 1
+MIN = 2
+
+
+@intrinsic
+def add(context: Any, total: Any, term: Any, index: Any) -> Any:
+    """`total + term`, in those lanes of `index` that exist."""
+
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        old, count = operands[0], builder.extract_value(operands[2], 1)
+        new = builder.fadd(old, operands[1], flags=["contract"])
+        is_whole = builder.icmp_signed("==", count, I64(width()))
+        return either(
+            builder,
+            is_whole,
+            lambda: new,
+            lambda: builder.select(live_lanes(builder, count), new, old),
+        )
+
+    return term(term, term, index), generate
+
+
+def fold(vector: Any, merge: Any) -> Any:
+    """Merge a vector's halves until one number is left."""
+
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        (value,) = operands
+        while value.type.count > 1:
+            value = merge(builder, *halves(builder, value))
+        return builder.extract_element(value, I32(0))
+
+    return (vector.dtype(vector), generate) if isinstance(vector, Vector) else None
+
+
+@intrinsic
+def lane_sum(context: Any, vector: Any) -> Any:
+    return fold(vector, ir.IRBuilder.fadd)
+
+
+@intrinsic
+def lane_max(context: Any, vector: Any) -> Any:
+    return fold(vector, maximum)
+
+
+@intrinsic
+def lane_min(context: Any, vector: Any) -> Any:
+    return fold(vector, minimum)
+
+
+@intrinsic
+def lane_any(context: Any, vector: Any) -> Any:
+    return fold(vector, ir.IRBuilder.or_)
+
+
+@register_jitable(error_model="numpy", forceinline=True)
+def spread(pivot: Any, total: Any, squares: Any, count: Any, may_move: bool) -> Any:
+    """From sums around a pivot: the pivot, the mean's drift from it, and the variance.
+
+    The last result says that the variance has cancelled. The pivot is then a better one.
+    """
+    drift = total / count
+    variance = squares / count - drift * drift
+    zero = np.float32(0)
+    is_far, is_lost = drift * drift > np.float32(4) * variance, pivot * zero != zero
+    better = where(is_lost, zero, where(is_far, pivot + drift, pivot))
+    return where(may_move, better, pivot), drift, variance, is_far | is_lost
+
+
+@register_jitable(forceinline=True)
+def flush(run: Any, total: Any) -> None:
+    """Move short sums into float64 totals, before their rounding builds up."""
+    short, long = flat(run), flat(total)
+    for i in lanes(len(short)):
+        long[i] += short[i]
+        short[i] = 0
+
+
+def merge_parts(kind: int, total: Array, parts: Array, spans: Array) -> None:
+    """Merge each block's part into its span of the total, in order: threads change no bit."""
+    whole = flat(total)
+    for block in range(len(spans)):
+        source, target = spans[block, 0], spans[block, 1]
+        for i in lanes(spans[block, 2]):
+            a, b = whole[target + i], parts[source + i]
+            whole[target + i] = (
+                a + b if kind == SUM else maximum(a, b) if kind == MAX else minimum(a, b)
+            )
+
+
+def conclude(pivot: Array, drift: Array, variance: Array, count: float, round_: int) -> bool:
+    """`spread` over arrays, in place. Says whether the sums, now cleared, must be taken again."""
+    pivots, drifts, variances = flat(pivot), flat(drift), flat(variance)
+    again = is_sample = round_ == 0
+    for i in lanes(len(pivots)):
+        squares = where(is_sample, 0.0, variances[i])  # so that a sample always moves the pivot
+        better, drifts[i], new, far = spread(pivots[i], drifts[i], squares, count, round_ < 3)
+        nearest = real(better)
+        pivots[i], variances[i] = where(nearest * 0 == 0, nearest, pivots[i]), maximum(new, 0.0)
+        again |= lane_any(far) and round_ < 3
+    for i in lanes(len(pivots) if again else 0):
+        drifts[i] = variances[i] = 0
+    return again
+
+
+def settle(
+    pivot: Array,
+    drift: Array,
+    variance: Array,
+    extent: tuple[int, ...],
+    reduced: tuple[int, ...],
+    count: int,
+    dtype: np.dtype[Any],
+) -> Iterator[tuple[int, ...]]:
+    """Find the mean, as pivot + drift, and the variance of data that is too large for one block.
+
+    Over each extent yielded, the caller adds up x - pivot in `drift` and its square in `variance`.
+    A sample places the pivot; a full round counts only if the pivot proves close to the mean.
+    """
+    covered, share = sample_of(extent, reduced)
+    for round_ in range(4):
+        yield covered
+        seen = float(count * share or 1)
+        if not compiled(conclude, dtype is F64)(pivot, drift, variance, seen, round_):
+            return
+        covered, share = extent, 1

@@ -1,0 +1,250 @@
+"""Teach Numba vectors, so that `for j in lanes(n): y[j] = x[j] * 2` takes many elements a step.
+
+LLVM's own vectorizer finishes a row one element at a time, and gives up on a loop that prefetches.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+from numba.core.imputils import RefType, iternext_impl
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import intrinsic, lower_builtin, lower_cast, models, register_model
+
+from normc_codegen.runtime.common import shared
+
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+
+
+@functools.cache
+def cpu_features() -> str:
+    codegen = numba.core.registry.cpu_target.target_context.codegen()
+    return str(codegen.magic_tuple()[2])
+
+
+def width() -> int:
+    """The lanes in a vector. It spans two registers or more, so that sums do not wait on sums."""
+    return 32 if "+avx512f" in cpu_features() else 16
+
+
+@shared
+class Vector(numba.types.Type):
+    """One number per lane. Lanes past the end of a row repeat the first, so they raise no flag."""
+
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(f"Vector({dtype})")
+
+    def unify(self, context: Any, other: Any) -> Any:
+        return Vector(context.unify_pairs(self.dtype, element(other)))
+
+
+@shared
+class Lanes(numba.types.Type):
+    """An index that stands for a vector's worth of elements: the first, and how many exist."""
+
+
+@shared
+class LaneIterator(numba.types.SimpleIteratorType):
+    """A pointer to the next index, and the range's ends."""
+
+
+def element(kind: Any) -> Any:
+    return kind.dtype if isinstance(kind, Vector) else numba.types.unliteral(kind)
+
+
+def shaped_like(value: Any, kind: Any) -> Any:
+    """The LLVM type `kind`, once for each lane if `value` is a vector."""
+    return ir.VectorType(kind, value.type.count) if isinstance(value.type, ir.VectorType) else kind
+
+
+def splat(builder: Any, value: Any) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, width())(None), value, I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(I32, width())(None))
+
+
+def halves(builder: Any, vector: Any) -> list[Any]:
+    count = vector.type.count // 2
+    picks = [ir.VectorType(I32, count)(list(range(i, i + count))) for i in (0, count)]
+    return [builder.shuffle_vector(vector, vector, pick) for pick in picks]
+
+
+def lane_numbers() -> Any:
+    return ir.VectorType(I32, width())(list(range(width())))
+
+
+def live_lanes(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", lane_numbers(), splat(builder, builder.trunc(count, I32)))
+
+
+def call_llvm(builder: Any, name: str, result: Any, *operands: Any) -> Any:
+    """Call one of LLVM's intrinsics. LLVM itself corrects the suffix that names the types."""
+    kind = ir.FunctionType(result, [x.type for x in operands])
+    suffix = "" if name.startswith("x86") else "." + "".join(filter(str.isalnum, str(kind)))
+    function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}{suffix}")
+    return builder.call(function, operands)
+
+
+def either(builder: Any, condition: Any, usual: Callable[[], Any], rare: Callable[[], Any]) -> Any:
+    """Branch, and return the result of whichever ran."""
+    outcomes = []
+    with builder.if_else(condition, likely=True) as branches:
+        for branch, emit in zip(branches, (usual, rare), strict=True):
+            with branch:
+                outcomes.append((emit(), builder.block))
+    result = builder.phi(outcomes[0][0].type)
+    for value, block in outcomes:
+        result.add_incoming(value, block)
+    return result
+
+
+def convert(context: Any, builder: Any, source: Any, target: Any, value: Any) -> Any:
+    if not isinstance(source, Vector):
+        return splat(builder, context.cast(builder, value, source, target.dtype))
+    kind, old, new = context.get_value_type(target), source.dtype, target.dtype
+    widens = old == numba.boolean or old.bitwidth < new.bitwidth
+    if isinstance(old, numba.types.Float):
+        return (builder.fpext if widens else builder.fptrunc)(value, kind)
+    if isinstance(new, numba.types.Float):
+        return (builder.uitofp if old == numba.boolean else builder.sitofp)(value, kind)
+    return (builder.zext if widens else builder.trunc)(value, kind)
+
+
+def define(function: Any, resolve: Callable[..., Any]) -> None:
+    """Give `function` a meaning. Like an intrinsic, `resolve` maps types to signature and code."""
+
+    class Template(AbstractTemplate):
+        key = function
+
+        def generic(self, kinds: Any, keywords: Any) -> Any:
+            found = resolve(*kinds)
+            return found and found[0]
+
+        def get_impl_key(self, signature: Any) -> Any:
+            return resolve
+
+    @lower_builtin(resolve, numba.types.VarArg(numba.types.Any))
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        return resolve(*signature.args)[1](context, builder, signature, operands)
+
+    infer_global(function, numba.types.Function(Template))
+
+
+def lane_by_lane(emit: Callable[..., Any], kinds: Any, result: Any = None) -> Any:
+    """Bring numbers to their widest float type, or else to int32, and to vectors if any is one."""
+    dtypes = list(map(element, kinds))
+    common = next((t for t in (numba.float64, numba.float32) if t in dtypes), numba.int32)
+    dtypes = [t if t == numba.boolean else common for t in dtypes]
+    dtypes.insert(0, result or dtypes[-1])
+    if any(isinstance(kind, Vector) for kind in kinds):
+        dtypes = list(map(Vector, dtypes))
+
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        return emit(builder, *operands)
+
+    return dtypes[0](*dtypes[1:]), generate
+
+
+def elementwise(result: Any = None) -> Callable[[Any], Any]:
+    """Turn a function of a builder and LLVM values into one of numbers and vectors alike."""
+
+    def decorate(emit: Any) -> Any:
+        define(emit, lambda *kinds: lane_by_lane(emit, kinds, result))
+        return emit
+
+    return decorate
+
+
+def define_operator(function: Any, on_floats: Any, on_integers: Any, result: Any = None) -> None:
+    def emit(builder: Any, *operands: Any) -> Any:
+        is_float = not isinstance(operands[0].type.element, ir.IntType)
+        return (on_floats if is_float else on_integers)(builder, *operands)
+
+    def resolve(*kinds: Any) -> Any:
+        return (Vector in map(type, kinds) and lane_by_lane(emit, kinds, result)) or None
+
+    define(function, resolve)
+
+
+def define_operators() -> None:
+    build = ir.IRBuilder
+    for name, on_floats, on_integers in [
+        ("add", build.fadd, build.add),
+        ("iadd", build.fadd, build.add),
+        ("sub", build.fsub, build.sub),
+        ("mul", build.fmul, build.mul),
+        ("truediv", build.fdiv, None),
+        ("neg", build.fneg, None),
+        ("and_", None, build.and_),
+        ("or_", None, build.or_),
+        ("lshift", None, build.shl),
+        ("rshift", None, build.ashr),
+    ]:
+        fusable = on_floats and functools.partial(on_floats, flags=["contract"])
+        define_operator(getattr(operator, name), fusable, on_integers)
+    for name, symbol in {
+        "lt": "<",
+        "le": "<=",
+        "gt": ">",
+        "ge": ">=",
+        "eq": "==",
+        "ne": "!=",
+    }.items():
+        on_floats = build.fcmp_unordered if symbol == "!=" else build.fcmp_ordered
+        define_operator(
+            getattr(operator, name),
+            lambda builder, a, b, compare=on_floats, how=symbol: compare(builder, how, a, b),
+            lambda builder, a, b, how=symbol: builder.icmp_signed(how, a, b),
+            numba.boolean,
+        )
+
+
+@intrinsic
+def lanes(context: Any, *ends: Any) -> Any:
+    """Like `range`, but each index stands for a vector of elements."""
+
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        start, stop = [I64(0), *cgutils.unpack_tuple(builder, operands[0])][-2:]
+        position = cgutils.alloca_once_value(builder, start)
+        return cgutils.pack_struct(builder, [position, start, stop])
+
+    sizes = numba.types.StarArgUniTuple(numba.intp, len(ends))
+    return LaneIterator("lanes", Lanes("Lanes"))(sizes), generate
+
+
+def next_lanes(context: Any, builder: Any, signature: Any, operands: Any, result: Any) -> None:
+    position, start, stop = cgutils.unpack_tuple(builder, operands[0], 3)
+    first, step = builder.load(position), I64(width())
+    left = builder.sub(stop, first)
+    # Where a literal length is whole vectors, this lets LLVM drop the code for a short last one.
+    is_even = cgutils.is_null(builder, builder.urem(builder.sub(stop, start), step))
+    is_whole = builder.or_(is_even, builder.icmp_signed(">=", left, step))
+    result.set_valid(builder.icmp_signed("<", first, stop))
+    result.yield_(cgutils.pack_struct(builder, [first, builder.select(is_whole, step, left)]))
+    builder.store(builder.add(first, step, flags=["nsw"]), position)
+
+
+def shifted(distance: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        first = builder.add(operands[0], builder.extract_value(operands[1], 0))
+        return builder.insert_value(operands[1], first, 0)
+
+    return (index(numba.intp, index), generate) if isinstance(index, Lanes) else None
+
+
+def define_types() -> None:
+    def represent(kind: type, spell: Callable[..., Any]) -> None:
+        register_model(kind)(lambda dmm, it: models.PrimitiveModel(dmm, it, spell(dmm, it)))
+
+    represent(Vector, lambda dmm, it: ir.VectorType(dmm[it.dtype].get_value_type(), width()))
+    represent(Lanes, lambda dmm, it: ir.LiteralStructType([I64, I64]))
+    represent(LaneIterator, lambda dmm, it: ir.LiteralStructType([I64.as_pointer(), I64, I64]))
+    for source in Vector, numba.types.Number, numba.types.Boolean:
+        lower_cast(source, Vector)(convert)
+    define(operator.add, shifted)
+    lower_builtin("iternext", LaneIterator)(iternext_impl(RefType.UNTRACKED)(next_lanes))
