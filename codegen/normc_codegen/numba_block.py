@@ -106,7 +106,7 @@ class LoopWriter:
             if data and isinstance(size, int) and size > _SHORTEST_ALIGNED:
                 room -= size * value.detail.storage.type.dtype.dtype.itemsize
                 if room >= 0:
-                    frame.setup.append(f"{name} = aligned({name}, {size}, {data}.size)")
+                    frame.setup.append(f"{name} = aligned({name}, {size}, {data})")
 
     def choose_tile(self) -> None:
         """Short rows go a tile at a time, so that their roots and quotients vectorize too."""

@@ -34,8 +34,11 @@ class Elements:
         array = context.make_array(self.kind)(context, builder, operands[0])
         is_bare = isinstance(kinds[1], Lanes)
         *leading, last = [operands[1]] if is_bare else cgutils.unpack_tuple(builder, operands[1])
-        first, self.count = cgutils.unpack_tuple(builder, last, 2)
-        self.first = cgutils.get_item_pointer(context, builder, self.kind, array, [*leading, first])
+        self.start, self.count = cgutils.unpack_tuple(builder, last, 2)
+        self.row, self.first = (
+            cgutils.get_item_pointer(context, builder, self.kind, array, [*leading, index])
+            for index in (I64(0), self.start)
+        )
         self.stride = cgutils.unpack_tuple(builder, array.strides)[-1]
         self.itemsize = context.get_abi_sizeof(self.first.type.pointee)
         self.stored = ir.VectorType(self.first.type.pointee, width())
@@ -114,7 +117,9 @@ def write_uncached(context: Any, array: Any, index: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> None:
         place = Elements(context, builder, signature.args, operands)
         alignment = min(LINE, width() * place.itemsize)
-        skew = builder.urem(builder.ptrtoint(place.first, I64), I64(alignment))
+        # In two parts, so that LLVM sees that the test is the same all along a row.
+        offset = builder.mul(place.start, I64(place.itemsize))
+        skew = builder.urem(builder.or_(builder.ptrtoint(place.row, I64), offset), I64(alignment))
         is_lined_up = builder.and_(place.is_plain, cgutils.is_null(builder, skew))
         with builder.if_else(is_lined_up, likely=True) as (direct, usual):
             with direct:
@@ -176,19 +181,19 @@ def flat(context: Any, array: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def aligned(context: Any, array: Any, size: Any, work: Any) -> Any:
-    """An array of this size, copied to the start of a cache line if `work` reads it often."""
+def aligned(context: Any, array: Any, size: Any, data: Any) -> Any:
+    """An array of this size, copied to the start of a cache line if `data` has many rows."""
 
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
         view = context.make_array(array)(context, builder, operands[0])
-        copy = cgutils.alloca_once(
-            builder, ir.ArrayType(view.data.type.pointee, size.literal_value)
-        )
+        rows = context.make_array(data)(context, builder, operands[2])
+        length = I64(size.literal_value)
+        with builder.goto_entry_block():  # not `alloca_once`, whose zeros take minutes to optimize
+            copy = builder.alloca(view.data.type.pointee, length)
         copy.align = LINE
-        with builder.if_then(builder.icmp_signed(">=", operands[2], I64(16 * size.literal_value))):
-            data = builder.bitcast(copy, view.data.type)
-            cgutils.raw_memcpy(builder, data, view.data, I64(size.literal_value), view.itemsize)
-            view.data = data
+        with builder.if_then(builder.icmp_signed(">=", rows.nitems, builder.mul(length, I64(16)))):
+            cgutils.raw_memcpy(builder, copy, view.data, length, view.itemsize)
+            view.data = copy
         return impl_ret_borrowed(context, builder, array, view._getvalue())
 
-    return array(array, size, numba.intp), generate
+    return array(array, size, data), generate
