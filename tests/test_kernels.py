@@ -134,7 +134,7 @@ def test_several_outputs_in_place(target):
     [
         ("1e-05", "2e-03"),
         ("while off_center(", "while False and off_center("),
-        ('over="raise", ', ""),
+        ("over=range_errors, ", ""),
         ("range(0, count, step)", "range(0, count - step + 1, step)"),
         ("return (0,)", "return ()"),
         ("return y if", "x[...] = 0\n    return y if"),

@@ -20,6 +20,8 @@ class _Emitter:
         self.context = self.module.context
         self.schedule = schedule
         self.functions: list[str] = []
+        steps = (step for plan in schedule.plans for step in plan.passes)
+        self.products = {step.writes[0].view.storage for step in steps if step.is_matmul}
 
     def emit(self) -> Emitted:
         entry = EntryWriter(self.context, self.run_pass, self.may_warn).function()
@@ -33,6 +35,10 @@ class _Emitter:
         """Numba has no half-precision arrays, so the loops get their bits."""
         is_half = view.storage.type.dtype in (f16, bf16)
         return self.context.views[view] + ".view(np.uint16)" * is_half
+
+    def has_fixed_types(self, views: list[View]) -> bool:
+        """A transposed view's layout depends on its sizes, and a product's dtype on its range."""
+        return all(view.layout == view.axes and view.storage not in self.products for view in views)
 
     def run_pass(self, step: Pass, extent: str, depth: int) -> list[str]:
         context, writer = self.context, LoopWriter(self.context, step)
@@ -79,7 +85,7 @@ class _Emitter:
         if self.schedule.work != f32 or step.accumulations:
             return wrapped("run_loops", arguments, depth=depth)
         size = context.dim(max((volume(space) for space in step.spaces), key=estimate))
-        direct = f"compiled({name})({', '.join([*inputs, *outputs])})"
+        direct = f"{'direct' if self.has_fixed_types(views) else 'compiled'}({name})({', '.join([*inputs, *outputs])})"
         conditions = ["out is not None", *[f"{size} > SERIAL_LIMIT"] * bool(step.cut), direct]
         test = f"if {' or '.join(conditions)}:"
         if len(test) + 4 * depth > LINE_LENGTH:

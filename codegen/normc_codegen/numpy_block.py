@@ -42,7 +42,7 @@ def _along_rows(
         return call("row_sum", x, *([weights] if weights else []), *count)
     weights = weights or Expression(f"ONES[:{length}]")
     if shared and is_at_most(length, _SHORT_ROW):
-        return operator("@", x, weights)
+        return call("row_dot", x, weights)
     return call("np.vecdot", x, weights)
 
 
@@ -228,6 +228,8 @@ class BlockWriter:
             return spell_sum(
                 [(self.spelled[x], x.axes) for x in value.inputs], value.detail, self.step.cut
             )
+        if folded := self.inverse_root_of_mean(value):
+            return folded
         operands = [self.operand(x, value.space) for x in value.inputs]
         if op in REDUCTIONS:
             axes = [value.space.index(axis) - len(value.space) for axis in value.detail]
@@ -244,6 +246,27 @@ class BlockWriter:
         if symbol := "-" if op == "correct" else OPS[op].symbol:
             return operator(symbol, *operands)
         return call(f"np.{op}", *operands)
+
+    def inverse_root_of_mean(self, value: Value) -> Expression | None:
+        """1 / sqrt(squares / n + eps), in one call fewer. On a few rows, calls are the cost."""
+        literals = []
+        for op, side in ("divide", 0), ("sqrt", None), ("add", 1), ("divide", 1):
+            is_named = value in self.spelled and self.spelled[value].text.isidentifier()
+            if (
+                value.op != op
+                or is_named
+                or (side is not None and value.inputs[side].op != "literal")
+            ):
+                return None
+            if side is not None:
+                literals.append(value.inputs[side].detail)
+            value = value.inputs[1 if side == 0 else 0]
+        one, eps, count = literals
+        is_squares = value.op == "sum" and value.inputs[1:] == value.inputs[:1]
+        if not (is_squares and one == 1 and 1e-20 < eps < 1e20 and 1 <= count < 2**24):
+            return None
+        total = operator("+", self.spelled[value], operator("*", number(count), number(eps)))
+        return call("np.sqrt", operator("/", number(count), total))
 
     def into_buffer(self, value: Value) -> Expression:
         op, out = value.op, self.buffer_names[self.buffers[value]]
@@ -311,7 +334,9 @@ class BlockWriter:
         variance = self.assign("variance", average(centered, centered), value.axes)
         statistics = {"pivot": mean, "variance": variance, "center": centered}
         if is_mean_used := value in self.means_used:
-            statistics["drift"] = self.assign("correction", call("np.zeros_like", mean), ())
+            statistics["drift"] = self.assign(
+                "correction", call("np.zeros", f"{mean.text}.shape", f"{mean.text}.dtype"), ()
+            )
         drift = self.assign("drift", mean, ())
         self.lines += [
             f"while off_center({drift.text}, {variance.text}):  # rare: centre again",

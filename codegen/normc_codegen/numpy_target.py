@@ -1,6 +1,8 @@
 """The NumPy target: a Python loop over cache-sized blocks, with vectorized code inside."""
 
-from normc_codegen.axes import estimate
+from collections.abc import Callable
+
+from normc_codegen.axes import estimate, volume
 from normc_codegen.entry import EntryWriter, dtype_name
 from normc_codegen.module import Emitted, Module
 from normc_codegen.numpy_block import BlockWriter
@@ -70,7 +72,37 @@ class _Emitter:
                 parts.append("...")  # a lone row must still give a view, not a number
             return context.views[view] + (f"[{', '.join(parts)}]" if parts else "")
 
-        work = self.schedule.work
+        def whole(view: View, written: bool = False) -> str:
+            return context.views[view]
+
+        if not step.cut:
+            return self.call(name, writer, whole, depth)
+        count, least = volume(step.cut), 2 if by_rows else 1
+        if (
+            isinstance(count, int)
+            and size.isdigit()
+            and least <= count <= int(size)
+            and not step.settling
+        ):
+            return self.call(name, writer, whole, depth)
+        if (
+            isinstance(count, int)
+            or step.accumulations
+            or step is not self.schedule.plans[0].passes[-1]
+        ):
+            return [loop, *indent(self.call(name, writer, block, depth + 1))]
+        return [
+            f"if {least} <= {context.dim(count)} <= {size}:  # one block, with no slices to make",
+            *indent(self.call(name, writer, whole, depth + 1)),
+            "else:",
+            *indent([loop, *indent(self.call(name, writer, block, depth + 2))]),
+        ]
+
+    def call(
+        self, name: str, writer: BlockWriter, block: Callable[..., str], depth: int
+    ) -> list[str]:
+        """Run the function `name` on one block, and merge its totals."""
+        context, step, work = self.context, writer.step, self.schedule.work
         inputs = [
             block(value.detail)
             if value.op == "load"
@@ -89,14 +121,14 @@ class _Emitter:
             elif any(write.view.storage.role is Role.OUTPUT for write in step.stores):
                 arguments.append("staged=out is not None")
         totals = step.accumulations
-        lines = wrapped(f"partial = {runner}" if totals else runner, arguments, depth=depth + 1)
+        lines = wrapped(f"partial = {runner}" if totals else runner, arguments, depth=depth)
         for position, write in enumerate(totals):
             total, share = block(write.view), f"partial[{position}]" if totals[1:] else "partial"
             if write.value.op == "sum":
                 lines.append(f"{total} += {share}")
             else:
                 lines.append(f"np.{write.value.op}imum({total}, {share}, out={total})")
-        return [loop, *indent(lines)] if step.cut else lines
+        return lines
 
 
 def emit_numpy(schedule: Schedule) -> Emitted:

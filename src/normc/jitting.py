@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
+from numpy import ndarray
 
 from normc.captures import Captures
 from normc.kernel import Kernel, check_target, compile_graph
@@ -151,7 +152,7 @@ class Jitted:
         given = []
         for value in (*args, *kwargs.values()) if kwargs else args:
             kind = type(value)
-            if kind is np.ndarray:
+            if kind is ndarray:
                 key += value.dtype, value.shape
                 given.append(value)
             elif kind in _PLAIN or (kind is float and value):

@@ -9,11 +9,11 @@ import numpy as np
 
 from normc.gradients import differentiate_call
 from normc.jitting import Jitted
-from normc.kernel import check_target
+from normc.kernel import Kernel, check_target
 from normc.locations import located
 from normc.operands import integer, listed_axes, real_array
 from normc.programs import PROGRAMS
-from normc.tensor import Tensor
+from normc.tensor import Tensor, recording
 from normc_ir.derivatives import vjp
 from normc_ir.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from normc_ir.sizes import Shape
@@ -30,6 +30,7 @@ __all__ = [
 ]
 
 _PROGRAM_NAMES = {"weight": "gamma", "bias": "beta"}
+_MAX_READY = 64
 
 
 @functools.cache
@@ -71,6 +72,14 @@ class Layer:
     """What all layers share. `weight` and `bias` are arrays to update in place, or None."""
 
     program: ClassVar[str]
+    # By the shape and dtype of x, what a call last ran. A slot, since it is not part of the state.
+    _ready: dict[Any, tuple[Kernel, list[Array]]]
+    __slots__ = ("__dict__", "__weakref__", "_ready")
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        layer = super().__new__(cls)
+        layer._ready = {}
+        return layer
 
     def __init__(
         self, shape: tuple[int, ...], eps: float, weight: bool, bias: bool, dtype: Any, target: str
@@ -89,6 +98,13 @@ class Layer:
     def __repr__(self) -> str:
         return f"{self._name}({', '.join(map(str, self.shape))}, eps={self.eps})"
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        self._ready.clear()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
     def train(self, mode: bool = True) -> Self:
         self.training = mode
         return self
@@ -101,8 +117,23 @@ class Layer:
         return {key: x for key in _PROGRAM_NAMES if (x := getattr(self, key)) is not None}
 
     def __call__(self, x: Any) -> Any:
-        program, arguments = self._call()
-        return _forward(program, self.target)(self._checked(x), **arguments)
+        return self._run(x)
+
+    def _run(self, x: Any, program: str = "") -> Any:
+        """The layer's program, or another with the same arguments."""
+        if type(x) is np.ndarray and (ready := self._ready.get((program, x.shape, x.dtype))):
+            return ready[0](x, *ready[1])
+        x, (usual, arguments) = self._checked(x), self._call()
+        jitted = _forward(program or usual, self.target)
+        result = jitted(x, **arguments)
+        if type(x) is np.ndarray and not recording.get():
+            kernel, (first, *others) = jitted.resolve((x,), arguments)
+            # A converted copy of a parameter would miss later changes to it.
+            if first is x and set(map(id, others)) <= set(map(id, vars(self).values())):
+                if len(self._ready) >= _MAX_READY:
+                    self._ready.clear()
+                self._ready[program, x.shape, x.dtype] = kernel, others
+        return result
 
     def backward(self, x: Any, grad_output: Any) -> tuple[Array, dict[str, Array]]:
         """The gradients of x and of `parameters()`, in the current mode. Nothing is updated."""
@@ -286,10 +317,14 @@ class GroupNorm(_ChannelNorm):
         return super()._options() | {"groups": self.groups}
 
 
+def _bessel(count: int) -> float:
+    return count / max(count - 1, 1)
+
+
 def unbiased_running_variance(var: Any, count: int) -> Any:
     """The variance that BatchNorm stores, given the biased one over `count` elements."""
     count = _positive(count, "unbiased_running_variance: count")
-    return real_array(var, "unbiased_running_variance: var") * (count / max(count - 1, 1))
+    return real_array(var, "unbiased_running_variance: var") * _bessel(count)
 
 
 class BatchNorm(_ChannelNorm):
@@ -314,28 +349,35 @@ class BatchNorm(_ChannelNorm):
         self.num_batches_tracked = np.zeros((), np.int64)
 
     def __call__(self, x: Any) -> Any:
-        x = self._checked(x)
-        if self.training and isinstance(x, Tensor):
+        if not self.training:
+            return self._run(x)
+        x = x if type(x) is np.ndarray else self._checked(x)
+        if isinstance(x, Tensor):
             raise TraceError(
                 "BatchNorm in training mode updates its buffers, which a traced program cannot do: "
                 "call eval(), or use nc.batch_norm_train_stats"
             )
-        if not self.training or x.size == 0:
-            return super().__call__(x)
-        y, mean, var = _forward("batch_norm_train_stats", self.target)(x, **self._call()[1])
-        self.update_buffers(mean, var, x.size // self.channels)
+        if x.size == 0:
+            return self._run(x)
+        y, mean, var = self._run(x, "batch_norm_train_stats")
+        self._update(mean, var, x.size // self.channels)
         return y
 
     def update_buffers(self, mean: Any, var: Any, count: int) -> None:
         """Fold in a batch's mean and biased variance, taken over `count` elements per channel."""
-        mean = self._like(self.running_mean, mean, "mean").astype(np.float64)
-        var = self._like(self.running_var, var, "var").astype(np.float64)
-        var = unbiased_running_variance(var, count)
+        mean, var = (
+            self._like(self.running_mean, mean, "mean"),
+            self._like(self.running_var, var, "var"),
+        )
+        self._update(mean, var, _positive(count, "BatchNorm: count"))
+
+    @np.errstate(all="ignore")
+    def _update(self, mean: Array, var: Array, count: int) -> None:
         batches = int(self.num_batches_tracked) + 1
         momentum = 1 / batches if self.momentum is None else self.momentum
-        with np.errstate(all="ignore"):
-            for running, batch in (self.running_mean, mean), (self.running_var, var):
-                running[...] = (1 - momentum) * running.astype(np.float64) + momentum * batch
+        rows = np.array([self.running_mean, self.running_var, mean, var], np.float64)
+        rows *= np.array([1 - momentum, 1 - momentum, momentum, momentum * _bessel(count)])[:, None]
+        self.running_mean[...], self.running_var[...] = rows[0] + rows[2], rows[1] + rows[3]
         self.num_batches_tracked[...] = batches
 
     def _state(self) -> dict[str, Array]:

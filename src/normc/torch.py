@@ -23,12 +23,15 @@ else:
 
 __all__ = ["function"]
 
+_NUMPY_FLOATS = torch.float32, torch.float64, torch.float16
+_STRIDED = torch.strided
+
 Needs = tuple[bool, ...]  # for each input, whether it wants a gradient
 
 
 def _as_array(tensor: torch.Tensor) -> Array:
     """A view of the same memory."""
-    if tensor.dtype == torch.bfloat16:
+    if tensor.dtype is torch.bfloat16:
         return tensor.detach().view(torch.int16).numpy().view(bf16.dtype)
     return tensor.numpy(force=True)
 
@@ -39,9 +42,13 @@ def _as_tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
+def _as_tensors(results: Array | tuple[Array, ...]) -> Any:
+    return tuple(map(_as_tensor, results)) if isinstance(results, tuple) else _as_tensor(results)
+
+
 def _run(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    results = kernel(*map(_as_array, tensors))
-    return list(map(_as_tensor, results if isinstance(results, tuple) else [results]))
+    results = _as_tensors(kernel(*map(_as_array, tensors)))
+    return list(results) if isinstance(results, tuple) else [results]
 
 
 @functools.lru_cache(256)
@@ -170,6 +177,21 @@ def _opaque_backward(ctx: Any, cotangents: list[torch.Tensor]) -> tuple[Any, ...
 _opaque_call.register_autograd(_opaque_backward, setup_context=_remember)
 
 
+def _without_gradients(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+    """The arguments as arrays, if the call is the usual one of inference and needs nothing else."""
+    if kwargs and any(isinstance(value, torch.Tensor) for value in kwargs.values()):
+        return None
+    plain = []
+    for value in args:
+        if isinstance(value, torch.Tensor):
+            is_usual = value.dtype in _NUMPY_FLOATS and value.is_cpu and value.layout is _STRIDED
+            if not is_usual or (value.requires_grad and torch.is_grad_enabled()):
+                return None
+            value = value.numpy(force=True)
+        plain.append(value)
+    return tuple(plain)
+
+
 class _Function:
     def __init__(self, jitted: Jitted) -> None:
         self.jitted, self.name, self.key = jitted, name_of(jitted), uuid.uuid4().hex
@@ -195,6 +217,9 @@ class _Function:
         return value.double() if is_integer else value
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and (plain := _without_gradients(args, kwargs)):
+            kernel, arrays = self.jitted.resolve(plain, kwargs)
+            return _as_tensors(kernel(*arrays))
         values = [self._checked(value, i) for i, value in enumerate((*args, *kwargs.values()))]
         if torch.compiler.is_compiling():
             fixed = tuple(_TENSOR if isinstance(x, torch.Tensor) else x for x in values)

@@ -8,7 +8,7 @@ import mmap
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -134,19 +134,6 @@ def matmul(a: Array, b: Array, dtype: np.dtype[Any]) -> Any:
     if dtype == F64 or np.all((peaks > 1e-20) & (peaks < np.inf)):
         return product
     return a.astype(F64) @ b.astype(F64)
-
-
-def blocks(extent: tuple[int, ...], step: int) -> Iterable[tuple[slice, ...]]:
-    """Slices that cover `extent` in memory order, at most `step` indices at a time."""
-    if 0 < math.prod(extent) <= step:
-        return [tuple([slice(0, size) for size in extent])]
-    per_axis = []
-    for size in reversed(extent):
-        step = max(step, 1)
-        count = -(-size // step)
-        per_axis.append([slice(size * i // count, size * (i + 1) // count) for i in range(count)])
-        step //= max(size, 1)
-    return itertools.product(*reversed(per_axis))
 
 
 def sample_of(extent: tuple[int, ...], reduced: tuple[int, ...]) -> tuple[tuple[int, ...], float]:

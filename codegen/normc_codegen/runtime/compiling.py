@@ -27,6 +27,7 @@ from normc_codegen.runtime.vectors import define, define_operators, define_types
 # Machine code is filed under this file's text, read now in case the file changes later.
 SOURCE = "".join(linecache.getlines((lambda: 0).__code__.co_filename))
 CACHED_FUNCTIONS = 2000
+DIRECT: dict[Any, Any] = {}
 
 fetestexcept = numba.types.ExternalFunction("fetestexcept", numba.int32(numba.int32))
 feclearexcept = numba.types.ExternalFunction("feclearexcept", numba.int32(numba.int32))
@@ -135,3 +136,14 @@ def machine_code_for(function: Callable[..., Any], wide: bool, uncached: bool) -
     if SOURCE:
         machine_code._cache = DiskCache(name)
     return machine_code
+
+
+def direct(loops: Callable[..., Any]) -> Any:
+    """`compiled(loops)` for arguments whose types never change, so that Numba need not ask."""
+
+    def first_call(*arrays: Any) -> Any:
+        dispatcher, kinds = compiled(loops), tuple(map(numba.typeof, arrays))
+        DIRECT[loops] = dispatcher.compile(kinds)
+        return DIRECT[loops](*arrays)
+
+    return DIRECT.get(loops, first_call)

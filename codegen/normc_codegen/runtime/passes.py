@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from normc_codegen.runtime.common import blocks
 from normc_codegen.runtime.compiling import compiled
 from normc_codegen.runtime.sums import merge_parts
 from normc_codegen.runtime.threads import address_of, in_parallel
+from normc_ir.layout import blocks
 from normc_ir.types import Array
 
 SERIAL_LIMIT = 2**17  # elements

@@ -1,5 +1,7 @@
 """Helpers for the NumPy target."""
 
+import contextvars
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -23,7 +25,14 @@ def row_blocks(count: int, step: int) -> Iterable[int | slice]:
     return (slice(start, start + step) for start in range(0, count, step))
 
 
-@np.errstate(all="ignore", over="raise", under="raise")
+@functools.cache
+def error_state(strict: bool) -> contextvars.Context:
+    """NumPy keeps its settings in a context. Copying one is much faster than `np.errstate`."""
+    context, range_errors = contextvars.Context(), "raise" if strict else "ignore"
+    context.run(np.seterr, all="ignore", over=range_errors, under=range_errors)  # type: ignore[arg-type]
+    return context
+
+
 def run_block(
     body: Callable[..., Any],
     inputs: Sequence[Array],
@@ -31,12 +40,12 @@ def run_block(
     staged: bool = False,
 ) -> Any:
     """Compute a block in float32, and again in float64 if a step leaves float32's range."""
+    run = error_state(True).copy().run
     try:
-        return run_as(F32, body, inputs, outputs) if staged else body(*inputs, *outputs)
+        return run(run_as, F32, body, inputs, outputs) if staged else run(body, *inputs, *outputs)
     except FloatingPointError:
         pass  # leaving the handler frees the failed attempt's scratch
-    with np.errstate(all="ignore"):
-        return run_as(F64, body, inputs, outputs)
+    return error_state(False).copy().run(run_as, F64, body, inputs, outputs)
 
 
 def run_as(
@@ -73,8 +82,11 @@ def column(values: Any) -> Any:
 
 def off_center(mean: Any, variance: Any) -> Any:
     """Whether some mean so dwarfs its spread that its own rounding error matters."""
-    far = mean * mean > 4 * variance
-    return np.count_nonzero(far) if far.ndim else far
+    square = mean * mean
+    if not square.ndim:
+        return square > 4 * variance
+    # The first test is the cheaper one, and nearly always settles it.
+    return np.count_nonzero(square > variance) and np.count_nonzero(square > 4 * variance)
 
 
 def move_pivot(pivot: Array, drift: Array, dtype: np.dtype[Any]) -> None:
@@ -136,12 +148,20 @@ def round_to(x: Any, dtype: np.dtype[Any]) -> Any:
         return x.astype(dtype).astype(x.dtype)
 
 
+def row_dot(x: Array, weights: Array) -> Any:
+    """`x @ weights`. The method starts faster, but beyond two axes it does not use BLAS."""
+    return x.dot(weights) if x.ndim <= 2 and x.size < 4096 else x @ weights
+
+
 def row_sum(x: Array, weights: Array | None = None, axes: int = 1) -> Any:
     """The sum of x, or of x * weights, over the last `axes` axes."""
-    n = math.prod(x.shape[-axes:])
+    shape = x.shape
+    n = math.prod(shape[-axes:])
     if axes > 1:
-        x = x.reshape(*x.shape[:-axes], n)
-        weights = None if weights is None else weights.reshape(*weights.shape[:-axes], n)
+        is_square = weights is x
+        x = x.reshape(*shape[:-axes], n)
+        if weights is not None:
+            weights = x if is_square else weights.reshape(*weights.shape[:-axes], n)
     if n <= RUN:
         return np.vecdot(x, ONES[:n] if weights is None else weights)
     whole, runs = n - n % RUN, (n // RUN, RUN)
@@ -158,6 +178,8 @@ def row_sum(x: Array, weights: Array | None = None, axes: int = 1) -> Any:
 
 def column_sum(x: Array, axis: int, weights: Array | None = None) -> Any:
     """The sum of x over an outer axis. `weights` has that axis as its last."""
+    if x.ndim == 2 and len(x) <= 256 and (weights is None or weights.ndim == 1):
+        return (ONES[: len(x)] if weights is None else weights).dot(x)
     lead, (n, *trail) = x.shape[:axis], x.shape[axis:]
     width = math.prod(trail)
     x = x.reshape(*lead, n, width)

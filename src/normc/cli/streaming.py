@@ -17,8 +17,8 @@ from normc.cli.program import clean
 from normc.files import replacing
 from normc.kernel import Kernel
 from normc_codegen.independence import independent_symbols
-from normc_codegen.runtime.common import blocks
 from normc_ir.interpreter import bind_shapes
+from normc_ir.layout import blocks
 from normc_ir.sizes import Shape
 from normc_ir.types import Array
 
