@@ -1,5 +1,6 @@
 """Growth with the size of a graph, an array past 2^31 elements, and memory over many calls."""
 
+import gc
 import resource
 import sys
 import time
@@ -37,9 +38,11 @@ def stage_times(step, nodes):
         return nc.trace(program, nc.f32["N", 64], steps)
 
     def timed(function, argument):
+        gc.disable()  # as timeit does: a full collection's cost depends on the whole process
         start = time.perf_counter()
         result = function(argument)
         times.append(time.perf_counter() - start)
+        gc.enable()
         return result
 
     times = []

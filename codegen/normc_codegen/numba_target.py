@@ -85,7 +85,8 @@ class _Emitter:
         if self.schedule.work != f32 or step.accumulations:
             return wrapped("run_loops", arguments, depth=depth)
         size = context.dim(max((volume(space) for space in step.spaces), key=estimate))
-        direct = f"{'direct' if self.has_fixed_types(views) else 'compiled'}({name})({', '.join([*inputs, *outputs])})"
+        caller = "direct" if self.has_fixed_types(views) else "compiled"
+        direct = f"{caller}({name})({', '.join([*inputs, *outputs])})"
         conditions = ["out is not None", *[f"{size} > SERIAL_LIMIT"] * bool(step.cut), direct]
         test = f"if {' or '.join(conditions)}:"
         if len(test) + 4 * depth > LINE_LENGTH:

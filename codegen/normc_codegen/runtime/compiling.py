@@ -138,12 +138,11 @@ def machine_code_for(function: Callable[..., Any], wide: bool, uncached: bool) -
     return machine_code
 
 
+def first_direct_call(loops: Callable[..., Any], *arrays: Any) -> Any:
+    DIRECT[loops] = compiled(loops).compile(tuple(map(numba.typeof, arrays)))
+    return DIRECT[loops](*arrays)
+
+
 def direct(loops: Callable[..., Any]) -> Any:
     """`compiled(loops)` for arguments whose types never change, so that Numba need not ask."""
-
-    def first_call(*arrays: Any) -> Any:
-        dispatcher, kinds = compiled(loops), tuple(map(numba.typeof, arrays))
-        DIRECT[loops] = dispatcher.compile(kinds)
-        return DIRECT[loops](*arrays)
-
-    return DIRECT.get(loops, first_call)
+    return DIRECT.get(loops) or functools.partial(first_direct_call, loops)
