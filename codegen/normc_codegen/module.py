@@ -11,7 +11,7 @@ import attrs
 
 from normc_codegen.embedding import Definition, definitions, needed
 from normc_codegen.entry import Context
-from normc_codegen.runtime import common
+from normc_codegen.runtime import common, results
 from normc_codegen.schedule import Schedule
 from normc_ir import arguments, layout
 
@@ -62,7 +62,7 @@ class Module:
         self, schedule: Schedule, runtime: Sequence[ModuleType], locals_used: Sequence[str]
     ) -> None:
         self.helpers = {definition.name: definition for definition in _EXTRAS}
-        for module in arguments, layout, common, *runtime:
+        for module in arguments, layout, common, results, *runtime:
             self.helpers |= definitions(module)
         self.context = Context(schedule, [*self.helpers, *locals_used, "extent", "outs"])
 
