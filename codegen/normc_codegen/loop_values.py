@@ -110,7 +110,10 @@ class Scalars:
                 frame.line(f"{slot} = {expression.text}")
                 expression = Expression(slot) if slot.isidentifier() else expression
             elif value.op != "literal" and (
-                unbound or self.uses[value] > 1 or len(expression.text) > _LONGEST_INLINE
+                unbound
+                or self.uses[value] > 1
+                or len(expression.text) > _LONGEST_INLINE
+                or (frame.nest.ahead and value in frame.nest.ahead.keeps)  # about to be replaced
             ):
                 is_read = not self.is_computed(value) and not name.endswith("_value")
                 expression = self.named(f"this_{name}" if is_read else name, expression)

@@ -57,7 +57,7 @@ class _Job:
     def prefetch(self) -> None:
         """Sums run ahead of the processor's own prefetching, where a plain copy does not."""
         frame = self.frame
-        if not (frame.lane and self.sweep is frame.nest.first_to_reduce):
+        if not (frame.lane and self.sweep is frame.nest.prefetching):
             return
         for value in self.scalars.values:
             if value.op == "load" and frame.is_streamed(value.detail):

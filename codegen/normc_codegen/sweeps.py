@@ -16,6 +16,7 @@ from normc_ir.types import DType, bool_
 STATISTICS = ("pivot", "drift", "variance")
 _VECTOR = 32  # an innermost loop shorter than this hardly vectorizes
 _COSTS = {"exp": 16, "log": 16, "tanh": 24, "power": 64, "sqrt": 4, "divide": 4}
+_CACHED_ROW = 8192
 _WORTH_KEEPING = 24  # the cost above which a large value is kept rather than computed again
 
 
@@ -69,7 +70,7 @@ class Nest:
         large = [sweep for sweep in self.sweeps if sweep.space in step.spaces]
         needed = {value for sweep in large for value in self.needs(sweep)}
         self._loaded_by_large_sweeps = {value for value in needed - self.kept if value.op == "load"}
-        self.first_to_reduce = next((sweep for sweep in large if sweep.reductions), None)
+        self.prefetching = self.ahead or next((sweep for sweep in large if sweep.reductions), None)
 
     def _outer_axes(self) -> Axes:
         """The leading axes that all the work shares, and that every reduction in a block keeps."""
@@ -90,7 +91,10 @@ class Nest:
         for write in step.stores:
             readers[write.value].add((write.space, -1))
         cost: dict[Value, int] = defaultdict(int)
+        streams: dict[Value, set[Value]] = defaultdict(set)  # the large arrays that it reads
         for value in step.values:
+            if value.op == "load" and value.axes in step.spaces:
+                streams[value] = {value}
             is_converted = value.op == "load" and value.detail.storage.type.dtype not in (
                 work,
                 bool_,
@@ -103,10 +107,13 @@ class Nest:
             is_bounded = not among(without(value.axes, self.outer), step.cut)
             if is_converted:  # convert a parameter once, not once per row
                 is_spread = is_spread and bool(value.axes) and not among(value.axes, self.outer)
-            if is_spread or (is_reused and total > _WORTH_KEEPING and is_bounded):
+            read = streams[value].union(*(streams[x] for x in value.inputs))
+            # One kept row takes less of the fastest cache than the rows that it is made from.
+            spares_cache = len(read) > 1 and is_at_most(volume(without(value.axes, self.outer)), _CACHED_ROW)
+            if is_spread or (is_reused and is_bounded and (total > _WORTH_KEEPING or spares_cache)):
                 self.kept.add(value)
             else:
-                cost[value] = total
+                cost[value], streams[value] = total, read
 
     def _group(self) -> list[Sweep]:
         """Each kept value in the earliest sweep that can have it, and the writes in the last."""
@@ -149,7 +156,7 @@ class Nest:
         first, last = inner[0], inner[-1]
         if self.run or not self.outer or not first.keeps or first.space != last.space:
             return None
-        is_per_row = all(v.op in REDUCTIONS and v.axes == self.outer for v in first.keeps)
+        is_per_row = all(v.axes == (self.outer if v.op in REDUCTIONS else first.space) for v in first.keeps)
         return first if is_per_row and any(not w.accumulates for w in last.writes) else None
 
     def repeats_in_each_row(self, value: Value) -> bool:
