@@ -10,6 +10,7 @@ import pytest
 import normc as nc
 import transformer_norms
 from catalog import CATALOG
+from normc_ir.layout import contiguous
 from normc_ir.node import placeholder
 from random_graphs import random_graph
 from support import normal
@@ -164,3 +165,15 @@ def test_check_says_where():
 def test_check_allows_what_conditioning_explains(target):
     kernel = nc.compile(nc.trace(lambda x, r: nc.layer_norm(x + r), ROWS, ROWS), target)
     assert nc.check(kernel, normal(4, 96) + 1e5, normal(4, 96, seed=1)).ok
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_large_layout_is_copied_right(seed):
+    rng = np.random.default_rng(seed)
+    shape = [(300, 700), (1024, 128), (5, 64, 300), (3, 20, 33, 64), (2, 40000)][seed % 5]
+    x = rng.standard_normal(shape).astype(rng.choice(["f2", "f4", "f8"]))
+    x = x.transpose(rng.permutation(x.ndim))
+    x = x[tuple(slice(None, None, rng.choice([1, 1, 1, -1])) for _ in shape)]
+    copy = contiguous(x)
+    assert copy.flags.c_contiguous
+    np.testing.assert_array_equal(copy, x, strict=True)

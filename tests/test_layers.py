@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -140,3 +141,28 @@ def test_a_real_resnets_batch_norm():
     )
     x = normal(2, 64, 112, 112)
     assert_accurate(layer(x), module(double(x)).detach())
+
+
+def test_a_layer_follows_changes_between_calls():
+    layer, x = nc.layers.GroupNorm(2, 4), np.arange(24, dtype=np.float32).reshape(2, 4, 3) ** 2
+
+    def check(layer):
+        expected = nc.group_norm(x, layer.groups, layer.weight, layer.bias, eps=layer.eps)
+        for _ in range(2):
+            np.testing.assert_array_equal(layer(x), expected)
+
+    check(layer)
+    for name, value in ("eps", 50.0), ("groups", 4), ("bias", None), ("weight", np.arange(4)):
+        layer.weight += 1
+        layer.parameters()["weight"][0] += 1
+        check(layer)
+        setattr(layer, name, value)
+        check(layer)
+    layer.parameters()["weight"][0] += 1  # integers, which each call converts
+    check(layer)
+    layer.weight = np.ones(4, np.float32)
+    check(layer)
+    for twin in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
+        twin.parameters()["weight"][0] += 1
+        check(twin)
+        check(layer)

@@ -5,6 +5,7 @@ import multiprocessing
 import pickle
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -93,12 +94,24 @@ def test_threads_forks_and_pickles_give_the_same_bits(program, target):
     assert all(np.array_equal(y, expected) for y in results)
 
 
-def test_a_live_result_is_never_recycled():
-    x = np.ones((2100, 4096), np.float32)
-    kept = nc.rms_norm(x, eps=0)[1:].T
+@pytest.mark.parametrize("rows", [100, 2100])
+@pytest.mark.parametrize("view", [np.asarray, lambda y: y[1:].T, memoryview, np.from_dlpack])
+def test_a_live_result_is_never_recycled(rows, view):
+    x = np.ones((rows, 4096), np.float32)
+    kept = view(nc.rms_norm(x, eps=0))
     for _ in range(3):
         assert nc.rms_norm(-x, eps=0)[5, 5] == -1
-    assert np.all(kept == 1)
+    assert np.all(np.asarray(kept) == 1)
+
+
+def test_the_memory_kept_from_freed_results_is_bounded():
+    x = np.ones((1500, 4096), np.float32)
+    tracemalloc.start()
+    results = [nc.rms_norm(x[:rows]) for rows in range(100, 1500, 50)]
+    del results
+    kept, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 2**26 + 2**20 < peak / 4
 
 
 @pytest.mark.parametrize(

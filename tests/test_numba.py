@@ -1,6 +1,9 @@
 """What is particular to the Numba target: threads, the cache, elementary functions."""
 
+import ctypes
+import mmap
 import os
+import platform
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -116,3 +119,84 @@ def test_channels_last_group_norm(side, target):
 @pytest.mark.parametrize("name", ["layer", "group", "batch stats", "GRN", "masked batch"])
 def test_cross_check(name):
     assert (report := nc.check(nc.compile(CATALOG[name].graph(), "numba"))).ok, report
+
+
+def before_a_forbidden_page(x):
+    """A copy of x, where reading or writing past its end kills the process."""
+    size = -(-x.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    guard = ctypes.c_void_p(memory.ctypes.data + size)
+    assert ctypes.CDLL(None).mprotect(guard, mmap.PAGESIZE, 0) == 0
+    copy = np.ndarray(x.shape, x.dtype, memory, size - x.nbytes)
+    copy[...] = x
+    return copy
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs mprotect")
+@pytest.mark.parametrize("dtype", [nc.f32, nc.f16])
+def test_rows_of_every_length_stay_within_their_arrays(dtype):
+    def program(x, gamma):
+        return nc.layer_norm(x, gamma), x.max(-1), x.min(-1), x.sum(0), x > 0
+
+    kernel = nc.compile(nc.trace(program, dtype["N", "M"], dtype["M"]), "numba")
+    for length in range(1, 100):
+        x, gamma = (normal(*shape, seed=length).astype(dtype) for shape in [(35, length), [length]])
+        expected = nc.interpret(kernel.graph, x, gamma)
+        out = tuple(before_a_forbidden_page(np.zeros_like(y)) for y in expected)
+        kernel(before_a_forbidden_page(x), before_a_forbidden_page(gamma), out=out)
+        for y, exact in zip(out, expected, strict=True):
+            np.testing.assert_allclose(y, exact, rtol=2 * np.finfo(dtype).eps, atol=1e-5)
+
+
+def test_lanes_past_the_end_of_a_row_cause_no_redo():
+    kernel = nc.compile(nc.trace(lambda x: nc.exp(x - 200), nc.f32["N"]), "numba")
+    np.testing.assert_array_equal(kernel(np.full(5, 200, np.float32)), 1)
+    assert kernel.function.__globals__["machine_code_for"].cache_info().currsize == 1
+
+
+@pytest.mark.parametrize("width", [64, 75, 8192])
+def test_results_that_bypass_the_cache_have_the_same_bits(width):
+    graph = nc.trace(nc.layer_norm, nc.f32["N", width], nc.f32[width])
+    usual, bypassing = nc.compile(graph, "numba"), nc.compile(graph, "numba")
+    bypassing.function.__globals__["CACHE_LIMIT"] = 0
+    x, gamma = normal(300_000 // width, width), normal(width)
+    assert_accurate(expected := usual(x, gamma), standardized(double(x), -1) * double(gamma))
+    memory = np.empty(x.size + 16, np.float32)
+    for skew in range(16):
+        out = memory[skew : skew + x.size].reshape(x.shape)
+        np.testing.assert_array_equal(bypassing(x, gamma, out=out), expected)
+
+
+def test_totals_that_merge_in_several_waves():
+    graph = nc.vjp(nc.trace(nc.layer_norm, nc.f32["N", 300], nc.f32[300], nc.f32[300]))
+    at_once, in_waves = nc.compile(graph, "numba"), nc.compile(graph, "numba")
+    in_waves.function.__globals__["PARTS_LIMIT"] = 1
+    arguments = normal(3000, 300), normal(300), normal(300), normal(3000, 300, seed=1)
+    arguments[0][2000] *= 1e30  # one block is redone in float64
+    assert nc.check(in_waves, *arguments).ok
+    for y, expected in zip(in_waves(*arguments), at_once(*arguments), strict=True):
+        np.testing.assert_array_equal(y, expected)
+
+
+def test_samples_of_a_channels_last_batch_do_not_mix(target):
+    x, group_norm = normal(80, 48, 48, 64), on(target, nc.group_norm)
+    expected = group_norm(x, 8, channel_axis=-1)
+    x[0] = np.nan
+    np.testing.assert_array_equal(group_norm(x, 8, channel_axis=-1)[1:], expected[1:])
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
+def test_a_processor_without_avx512():
+    chosen = "elementary or half_precision or every_length"
+    older = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    command = [sys.executable, "-m", "pytest", "-qx", "-pno:cacheprovider", __file__, "-k", chosen]
+    subprocess.run(command, env=os.environ | older, check=True, timeout=300)
+
+
+@pytest.mark.parametrize("width", [6, 64, 75, 256, 768])
+def test_a_row_has_the_same_bits_whatever_its_neighbours(width):
+    layer_norm, x = on("numba", nc.layer_norm), normal(200, width)
+    expected = np.concatenate([layer_norm(row[None]) for row in x])
+    x[3], x[70, 0], x[140] = np.nan, np.inf, x[140] + 1000 * np.eye(width)[0]
+    others = np.setdiff1d(range(200), [3, 70, 140])
+    np.testing.assert_array_equal(layer_norm(x)[others], expected[others])

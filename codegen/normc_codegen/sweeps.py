@@ -109,7 +109,9 @@ class Nest:
                 is_spread = is_spread and bool(value.axes) and not among(value.axes, self.outer)
             read = streams[value].union(*(streams[x] for x in value.inputs))
             # One kept row takes less of the fastest cache than the rows that it is made from.
-            spares_cache = len(read) > 1 and is_at_most(volume(without(value.axes, self.outer)), _CACHED_ROW)
+            spares_cache = len(read) > 1 and is_at_most(
+                volume(without(value.axes, self.outer)), _CACHED_ROW
+            )
             if is_spread or (is_reused and is_bounded and (total > _WORTH_KEEPING or spares_cache)):
                 self.kept.add(value)
             else:
@@ -156,7 +158,9 @@ class Nest:
         first, last = inner[0], inner[-1]
         if self.run or not self.outer or not first.keeps or first.space != last.space:
             return None
-        is_per_row = all(v.axes == (self.outer if v.op in REDUCTIONS else first.space) for v in first.keeps)
+        is_per_row = all(
+            v.axes == (self.outer if v.op in REDUCTIONS else first.space) for v in first.keeps
+        )
         return first if is_per_row and any(not w.accumulates for w in last.writes) else None
 
     def repeats_in_each_row(self, value: Value) -> bool:

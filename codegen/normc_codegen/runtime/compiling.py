@@ -128,11 +128,14 @@ def machine_code_for(function: Callable[..., Any], wide: bool, uncached: bool) -
         names["write"] = write_uncached
     copy = types.FunctionType(function.__code__, names)
     copy.__qualname__ = name
-    options: dict[str, Any] = {"fastmath": {"contract"}, "error_model": "numpy"}
-    options["no_cfunc_wrapper"] = True
-    # Arrays are passed faster if Numba need not count references to them.
-    options["_nrt"] = "scratch" in function.__code__.co_names
-    machine_code = numba.njit(copy, nogil=True, pipeline_class=WithoutAliasing, **options)
+    machine_code = numba.njit(
+        copy,
+        nogil=True,
+        error_model="numpy",
+        no_cfunc_wrapper=True,
+        pipeline_class=WithoutAliasing,
+        _nrt="scratch" in function.__code__.co_names,  # counting references slows a small call
+    )
     if SOURCE:
         machine_code._cache = DiskCache(name)
     return machine_code

@@ -118,6 +118,34 @@ def from_bits(builder: Any, bits: Any) -> Any:
     return builder.bitcast(bits, shaped_like(bits, ir.FloatType()))
 
 
+def is_avx512(value: Any) -> bool:
+    return isinstance(value.type, ir.VectorType) and "+avx512f" in cpu_features()
+
+
+def call_avx512(builder: Any, name: str, result: Any, vectors: Any, before: Any, after: Any) -> Any:
+    """An instruction on each of a vector's two registers. Constants go before or after its mask."""
+    kind, every_lane = ir.VectorType(result, 16), ir.IntType(16)(-1)
+    name, rest = f"x86.avx512.mask.{name}.512", [*before, kind(None), every_lane, *after]
+    registers = zip(*(halves(builder, vector) for vector in vectors), strict=True)
+    low, high = (call_llvm(builder, name, kind, *operands, *rest) for operands in registers)
+    return builder.shuffle_vector(low, high, lane_numbers())
+
+
+@elementwise()
+def ldexp(builder: Any, x: Any, n: Any) -> Any:
+    """x * 2^n in float32, for a whole number n within ±250."""
+    if is_avx512(x):
+        usual_rounding = I32(4)
+        return call_avx512(builder, "scalef.ps", ir.FloatType(), [x, n], [], [usual_rounding])
+    integer = shaped_like(x, I32)
+    rounded = builder.bitcast(builder.fadd(n, n.type(1.5 * 2**23)), integer)  # n is in its low bits
+    biased = builder.sub(rounded, integer(0x4B400000 - 254))
+    half = builder.ashr(biased, integer(1))  # two factors, so that each is a normal number
+    for exponent in half, builder.sub(biased, half):
+        x = builder.fmul(x, builder.bitcast(builder.shl(exponent, integer(23)), x.type))
+    return x
+
+
 def half_type(value: Any) -> Any:
     if "-f16c" in cpu_features():
         raise TypeError("float16 in Numba needs a processor with F16C; use the NumPy target")
@@ -133,14 +161,9 @@ def from_f16(builder: Any, bits: Any) -> Any:
 @elementwise(numba.uint16)
 def f16_bits(builder: Any, x: Any) -> Any:
     """A result that is too small for float16 must not look as if float32 had underflowed."""
-    if isinstance(x.type, ir.VectorType) and "+avx512f" in cpu_features():
-        bits, no_flags = ir.VectorType(ir.IntType(16), 16), I32(8)
-        name = "x86.avx512.mask.vcvtps2ph.512"
-        low, high = (
-            call_llvm(builder, name, bits, half, no_flags, bits(None), bits.element(-1))
-            for half in halves(builder, x)
-        )
-        return builder.shuffle_vector(low, high, lane_numbers())
+    if is_avx512(x):
+        no_flags = I32(8)
+        return call_avx512(builder, "vcvtps2ph", ir.IntType(16), [x], [no_flags], [])
     shift = x.type(0.75)  # adding it rounds tiny values as float16 would
     size = call_llvm(builder, "fabs", x.type, x)
     is_tiny = builder.fcmp_ordered("<", size, x.type(2.0**-14))
@@ -170,7 +193,7 @@ def approximates(exact: np.ufunc) -> Callable[[Any], Any]:
     """Marks a formula for float32, which is faster than the C library. Float64 gets `exact`."""
 
     def decorate(formula: Any) -> Any:
-        options = {"fastmath": {"contract"}, "error_model": "numpy", "forceinline": True}
+        options = {"error_model": "numpy", "forceinline": True}
 
         @overload(formula, jit_options=options)
         def choose(x: Any) -> Any:
@@ -186,14 +209,10 @@ def exp(x: Any) -> Any:
     """Within 2 units in the last place."""
     f = np.float32
     x = minimum(maximum(x, f(-110)), f(100))  # both ends are out of range
-    rounded = x * f(1.442695) + f(12582912)  # the sum's low bits hold the nearest whole number
-    n = rounded - f(12582912)
+    n = (x * f(1.442695) + f(1.5 * 2**23)) - f(1.5 * 2**23)  # the nearest whole number
     r = x - n * f(0.693359375) + n * f(2.12194440e-4)
-    series = f(1 / 24) + r * (f(1 / 120) + r * (f(1 / 720) + r * f(1 / 5040)))
-    series = f(1) + r * (f(1) + r * (f(1 / 2) + r * (f(1 / 6) + r * series)))
-    exponent = to_bits(rounded) - 0x4B400000 + 254
-    half = exponent >> 1  # 2^n in two factors, so that each is a normal number
-    return series * from_bits(half << 23) * from_bits((exponent - half) << 23)
+    fitted = f(0.166665201) + r * (f(0.0416683943) + r * (f(0.00836878062) + r * f(0.00138144648)))
+    return ldexp(f(1) + r * (f(1) + r * (f(0.499999934) + r * fitted)), n)
 
 
 @approximates(np.tanh)

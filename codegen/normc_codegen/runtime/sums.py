@@ -11,7 +11,17 @@ from normc_codegen.runtime.common import F64, sample_of
 from normc_codegen.runtime.compiling import compiled
 from normc_codegen.runtime.elementary import maximum, minimum, real, where
 from normc_codegen.runtime.memory import flat
-from normc_codegen.runtime.vectors import I32, I64, Vector, either, halves, lanes, live_lanes, width
+from normc_codegen.runtime.vectors import (
+    I32,
+    I64,
+    Vector,
+    either,
+    halves,
+    lanes,
+    live_lanes,
+    plus,
+    width,
+)
 from normc_ir.types import Array
 
 # How the parts of a total merge.
@@ -26,7 +36,7 @@ def add(context: Any, total: Any, term: Any, index: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
         old, count = operands[0], builder.extract_value(operands[2], 1)
-        new = builder.fadd(old, operands[1], flags=["contract"])
+        new = plus(builder, old, operands[1])
         is_whole = builder.icmp_signed("==", count, I64(width()))
         return either(
             builder,

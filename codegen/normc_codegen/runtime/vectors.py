@@ -160,6 +160,28 @@ def elementwise(result: Any = None) -> Callable[[Any], Any]:
     return decorate
 
 
+def plus(builder: Any, a: Any, b: Any) -> Any:
+    """A float32 product fuses with the sum that takes it.
+
+    Left to choose, LLVM fuses differently in two copies of a loop. Float64 never fuses, so that a
+    value equals its own maximum wherever it is computed.
+    """
+    for product, other in (b, a), (a, b):
+        if is_product(product):
+            return call_llvm(builder, "fmuladd", a.type, *product.operands, other)
+    return builder.fadd(a, b)
+
+
+def minus(builder: Any, a: Any, b: Any) -> Any:
+    if is_product(b):
+        return plus(builder, a, builder.fmul(builder.fneg(b.operands[0]), b.operands[1]))
+    return plus(builder, a, builder.fneg(b)) if is_product(a) else builder.fsub(a, b)
+
+
+def is_product(value: Any) -> bool:
+    return getattr(value, "opname", "") == "fmul" and value.type.element == ir.FloatType()
+
+
 def define_operator(function: Any, on_floats: Any, on_integers: Any, result: Any = None) -> None:
     def emit(builder: Any, *operands: Any) -> Any:
         is_float = not isinstance(operands[0].type.element, ir.IntType)
@@ -174,9 +196,9 @@ def define_operator(function: Any, on_floats: Any, on_integers: Any, result: Any
 def define_operators() -> None:
     build = ir.IRBuilder
     for name, on_floats, on_integers in [
-        ("add", build.fadd, build.add),
-        ("iadd", build.fadd, build.add),
-        ("sub", build.fsub, build.sub),
+        ("add", plus, build.add),
+        ("iadd", plus, build.add),
+        ("sub", minus, build.sub),
         ("mul", build.fmul, build.mul),
         ("truediv", build.fdiv, None),
         ("neg", build.fneg, None),
@@ -185,8 +207,7 @@ def define_operators() -> None:
         ("lshift", None, build.shl),
         ("rshift", None, build.ashr),
     ]:
-        fusable = on_floats and functools.partial(on_floats, flags=["contract"])
-        define_operator(getattr(operator, name), fusable, on_integers)
+        define_operator(getattr(operator, name), on_floats, on_integers)
     for name, symbol in {
         "lt": "<",
         "le": "<=",
