@@ -236,7 +236,9 @@ import numpy as np, normc as nc
 x = np.random.default_rng(0).standard_normal((70, 20000))
 layer, batch = (nc.jit(p, target=sys.argv[1]) for p in (nc.layer_norm, nc.batch_norm_train))
 narrow = x.astype(np.float32).reshape(-1, 200)
-for y in layer(x), layer(narrow), batch(narrow):
+hard = narrow.copy()
+hard[5000] *= 1e30  # its block is redone in float64
+for y in layer(x), layer(narrow), batch(narrow), layer(hard), batch(hard):
     print(hashlib.sha256(y).hexdigest())
 """
 

@@ -33,9 +33,7 @@ class Frame:
         self.scope = context.local_scope()
         self.parameters = Parameters(step, self.scope)
         self.totals = {w.value: self.scope.claim(w.view.storage.name) for w in step.accumulations}
-        self.index = {
-            a: self.scope.claim("ijkmnpq"[i % 7]) for i, a in enumerate(union(*step.spaces))
-        }
+        self.index = {a: self.scope.claim_index(i) for i, a in enumerate(union(*step.spaces))}
         self._letters = dict(self.index)
         self.tile: Tile | None = None
         self.joined = False  # whether the current sweep takes the nest's run as one axis

@@ -1,4 +1,4 @@
-"""Spell the values of one sweep as scalar expressions, each in the outermost loop possible."""
+"""Spell the values of one sweep as expressions, each in the outermost loop possible."""
 
 from collections import Counter
 from collections.abc import Iterator

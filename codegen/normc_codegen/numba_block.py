@@ -1,12 +1,13 @@
-"""Spell one block of a pass as a function of nested scalar loops, for Numba."""
+"""Spell one block of a pass as a function of nested loops, for Numba."""
 
 from normc_codegen.axes import Axes, Axis, estimate, is_at_most, volume, without
 from normc_codegen.entry import Context
+from normc_codegen.loop_body import Job
 from normc_codegen.loop_frame import Frame
 from normc_codegen.loop_totals import COLUMN_RUN, RUN, Total
-from normc_codegen.loop_values import Scalars, name_of, narrowed
+from normc_codegen.loop_values import Scalars
 from normc_codegen.schedule import STARTS, Pass
-from normc_codegen.source import Expression, indent, number, operator, tuple_of, wrapped
+from normc_codegen.source import Expression, indent, number, wrapped
 from normc_codegen.sweeps import STATISTICS, Sweep
 from normc_ir.sizes import factor_of
 from normc_ir.types import f32
@@ -17,55 +18,6 @@ _JAMMED_RUN = 256  # the rows of a short sum, which then has few additions in a 
 _SHORT_ROW = 512
 _STACK_BYTES = 2**16  # for aligned copies of parameters
 _SHORTEST_ALIGNED = 64  # a shorter parameter stays in registers
-_PREFETCH_BYTES = 4096
-
-
-class _Job:
-    """A sweep's share of a loop nest. A nest has a second job when it also works a row ahead."""
-
-    def __init__(self, frame: Frame, sweep: Sweep, instead: dict[Axis, str] | None = None) -> None:
-        self.frame, self.sweep = frame, sweep
-        self.scalars = Scalars(frame, sweep, instead)
-        self.totals = [
-            Total(frame, value, name)
-            for value in sweep.reductions
-            for name in (
-                ("drift", "variance") if value.op == "moments" else [name_of(frame, value)]
-            )
-        ]
-
-    def finish(self) -> None:
-        """The innermost statements."""
-        frame, scalars, offset = self.frame, self.scalars, None
-        for total in self.totals:
-            factors = [scalars.spelled[x] for x in total.value.inputs]
-            if total.value.op == "moments":
-                pivot = scalars.statistics[total.value, "pivot"]
-                offset = offset or scalars.named("offset", operator("-", factors[0], pivot))
-                factors = [offset] * (2 if total.name == "variance" else 1)
-            total.add((operator("*", *factors) if factors[1:] else factors[0]).text)
-        for write in self.sweep.writes:
-            if write.accumulates:
-                continue
-            array, view = frame.parameters.outputs[write.view], write.view
-            result = narrowed(scalars.spelled[write.value], view.storage.type.dtype).text
-            if frame.lane and frame.is_streamed(view):
-                frame.call("write", array, tuple_of(frame.indices(view.axes)), result)
-            else:
-                frame.line(f"{frame.element(array, view.axes)} = {result}")
-
-    def prefetch(self) -> None:
-        """Sums run ahead of the processor's own prefetching, where a plain copy does not."""
-        frame = self.frame
-        if not (frame.lane and self.sweep is frame.nest.prefetching):
-            return
-        for value in self.scalars.values:
-            if value.op == "load" and frame.is_streamed(value.detail):
-                # Past the last row lies the next block, which is also worth fetching.
-                rows = {frame.nest.outer[-1]: frame.row_ahead} if self.scalars.instead else {}
-                distance = _PREFETCH_BYTES * (1 if rows else 2)
-                index = tuple_of(frame.indices(value.axes, rows))
-                frame.call("prefetch", frame.parameters.inputs[value], index, str(distance))
 
 
 class LoopWriter:
@@ -150,13 +102,13 @@ class LoopWriter:
         if sweep.keeps and sweep.keeps[0].op == "moments":
             self.moments(sweep)
             return
-        jobs = [_Job(frame, sweep)]
+        jobs = [Job(frame, sweep)]
         if ahead and sweep is self.nest.sweeps[-1]:
-            jobs.append(_Job(frame, ahead, {self.nest.outer[-1]: self.next_row}))
+            jobs.append(Job(frame, ahead, {self.nest.outer[-1]: self.next_row}))
         with frame.block(*self.at_start(sweep)):
             self.loop_nest(jobs)
 
-    def loop_nest(self, jobs: list[_Job]) -> None:
+    def loop_nest(self, jobs: list[Job]) -> None:
         frame, space = self.frame, jobs[0].sweep.space
         totals = [total for job in jobs for total in job.totals]
         frame.forget_locals()
@@ -173,7 +125,7 @@ class LoopWriter:
         for total in totals:
             total.end()
 
-    def level(self, jobs: list[_Job], axes: Axes) -> None:
+    def level(self, jobs: list[Job], axes: Axes) -> None:
         frame, outer = self.frame, self.nest.outer
         is_row = jobs[1:] and axes == without(jobs[0].sweep.space, outer)
         if not axes:
@@ -199,7 +151,7 @@ class LoopWriter:
             (moments,) = jobs[1].sweep.keeps
             frame.line(f"{frame.slot(moments, 'pivot', moments.axes)} = {pivot}")
 
-    def is_worth_jamming(self, jobs: list[_Job], axes: Axes) -> bool:
+    def is_worth_jamming(self, jobs: list[Job], axes: Axes) -> bool:
         """Whether the sweep only sums down columns, and so is held up by storing its totals."""
         sweep, totals = jobs[0].sweep, jobs[0].totals
         return (
@@ -210,7 +162,7 @@ class LoopWriter:
             and not is_at_most(axes[0].size, COLUMN_RUN - 1)
         )
 
-    def jammed(self, job: _Job, axes: Axes) -> None:
+    def jammed(self, job: Job, axes: Axes) -> None:
         """Take several rows inside the innermost loop, and the last few rows one at a time."""
         frame, rows = self.frame, self.frame.length(axes[0])
         top, row = frame.local("top"), frame.index[axes[0]]
@@ -231,7 +183,7 @@ class LoopWriter:
             self.level([job], axes[1:])
             self.flush(job.totals, axes[0])
 
-    def look_ahead(self, job: _Job) -> str | None:
+    def look_ahead(self, job: Job) -> str | None:
         """Choose the row to read ahead and, for moments, its pivot."""
         frame, axis = self.frame, self.nest.outer[-1]
         frame.line(f"{self.next_row} = np.uintp(min({frame.row_ahead}, {frame.length(axis)} - 1))")
@@ -249,7 +201,7 @@ class LoopWriter:
                 for total in due:
                     total.flush(axis)
 
-    def innermost(self, jobs: list[_Job], axes: Axes) -> None:
+    def innermost(self, jobs: list[Job], axes: Axes) -> None:
         frame, totals = self.frame, [total for job in jobs for total in job.totals]
         runs, span = [], ""
         if any(t.along_rows and t.op == "sum" for t in totals) and not is_at_most(
@@ -297,7 +249,7 @@ class LoopWriter:
         attempt, again = frame.scope.claim("attempt"), frame.scope.claim("again")
         with frame.block(f"for {attempt} in range(3):"):
             with frame.block(*self.at_start(sweep, f"{attempt} or ")):
-                self.loop_nest([_Job(frame, sweep)])
+                self.loop_nest([Job(frame, sweep)])
             frame.line(f"{again} = False")
             with frame.elementwise(moments.axes):
                 sums, far = [pivot, drift, variance], frame.local("far")

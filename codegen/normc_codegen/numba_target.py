@@ -9,6 +9,7 @@ from normc_codegen.numba_block import LoopWriter
 from normc_codegen.runtime import compiling, elementary, memory, passes, sums, threads, vectors
 from normc_codegen.schedule import Pass, Role, Schedule, View
 from normc_codegen.source import LINE_LENGTH, indent, string, tuple_of, wrapped
+from normc_codegen.sweeps import Nest
 from normc_ir.types import bf16, f16, f32
 
 _RUNTIME = vectors, memory, elementary, compiling, sums, threads, passes
@@ -84,19 +85,26 @@ class _Emitter:
             arguments.append("sampled=True")
         if self.schedule.work != f32 or step.accumulations:
             return wrapped("run_loops", arguments, depth=depth)
-        size = context.dim(max((volume(space) for space in step.spaces), key=estimate))
         caller = "direct" if self.has_fixed_types(views) else "compiled"
-        direct = f"{caller}({name})({', '.join([*inputs, *outputs])})"
-        conditions = ["out is not None", *[f"{size} > SERIAL_LIMIT"] * bool(step.cut), direct]
-        test = f"if {' or '.join(conditions)}:"
-        if len(test) + 4 * depth > LINE_LENGTH:
-            test = "\n".join(
-                ["if (", *indent([conditions[0], *(f"or {c}" for c in conditions[1:])]), "):"]
-            )
-        note = (
-            "# A small input takes one direct call, which returns true if it left float32's range."
-        )
-        return [note, *test.splitlines(), *indent(wrapped("run_loops", arguments, depth=depth + 1))]
+        conditions = [
+            "out is not None",
+            *([self.wants_blocks(writer.nest)] if step.cut else []),
+            f"{caller}({name})({', '.join([*inputs, *outputs])})",
+        ]
+        test = [f"if {' or '.join(conditions)}:"]
+        if len(test[0]) + 4 * depth > LINE_LENGTH:
+            test = ["if (", *indent([conditions[0], *(f"or {c}" for c in conditions[1:])]), "):"]
+        note = "# One call does it all where it can. It returns true if it left float32's range."
+        return [note, *test, *indent(wrapped("run_loops", arguments, depth=depth + 1))]
+
+    def wants_blocks(self, nest: Nest) -> str:
+        context, step = self.context, nest.step
+        is_large = f"{context.dim(max(map(volume, step.spaces), key=estimate))} > SERIAL_LIMIT"
+        if any(among(without(value.axes, nest.outer), step.cut) for value in nest.kept):
+            return is_large  # blocks keep the scratch small
+        views = dict.fromkeys([*step.loads, *(write.view for write in step.stores)])
+        large = [context.views[view] for view in views if among(view.axes, step.cut)]
+        return f"({is_large} and needs_blocks({' + '.join(f'{name}.nbytes' for name in large)}))"
 
 
 def emit_numba(schedule: Schedule) -> Emitted:

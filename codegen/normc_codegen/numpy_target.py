@@ -55,7 +55,7 @@ class _Emitter:
         by_rows = len(step.cut) == 1 and not step.accumulations
         by_rows = by_rows and all(space[0] is step.cut[0] and space[1:] for space in step.spaces)
         while len(self.index_names) < len(step.cut) and not by_rows:
-            self.index_names.append(context.scope.claim("ijkmnpq"[len(self.index_names) % 7]))
+            self.index_names.append(context.scope.claim_index(len(self.index_names)))
         index = dict(zip(step.cut, ["rows"] if by_rows else self.index_names, strict=False))
         if by_rows:
             loop = f"for rows in row_blocks({context.dim(step.cut[0].size)}, {size}):"

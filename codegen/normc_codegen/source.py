@@ -35,6 +35,9 @@ class Namespace:
         self.taken.add(name)
         return name
 
+    def claim_index(self, depth: int) -> str:
+        return self.claim("ijkmnpq"[depth % 7])
+
 
 class Expression(NamedTuple):
     text: str

@@ -5,6 +5,7 @@ reads what earlier sweeps kept: reductions, and the small values that are spread
 """
 
 from collections import defaultdict
+from itertools import islice
 
 import attrs
 
@@ -16,7 +17,7 @@ from normc_ir.types import DType, bool_
 STATISTICS = ("pivot", "drift", "variance")
 _VECTOR = 32  # an innermost loop shorter than this hardly vectorizes
 _COSTS = {"exp": 16, "log": 16, "tanh": 24, "power": 64, "sqrt": 4, "divide": 4}
-_CACHED_ROW = 8192
+_CACHED_ROW = 8192  # elements
 _WORTH_KEEPING = 24  # the cost above which a large value is kept rather than computed again
 
 
@@ -91,7 +92,7 @@ class Nest:
         for write in step.stores:
             readers[write.value].add((write.space, -1))
         cost: dict[Value, int] = defaultdict(int)
-        streams: dict[Value, set[Value]] = defaultdict(set)  # the large arrays that it reads
+        streams: dict[Value, set[Value]] = defaultdict(set)  # up to two large arrays that it reads
         for value in step.values:
             if value.op == "load" and value.axes in step.spaces:
                 streams[value] = {value}
@@ -109,13 +110,12 @@ class Nest:
                 is_spread = is_spread and bool(value.axes) and not among(value.axes, self.outer)
             read = streams[value].union(*(streams[x] for x in value.inputs))
             # One kept row takes less of the fastest cache than the rows that it is made from.
-            spares_cache = len(read) > 1 and is_at_most(
-                volume(without(value.axes, self.outer)), _CACHED_ROW
-            )
+            row = without(value.axes, self.outer)
+            spares_cache = len(read) > 1 and is_at_most(volume(row), _CACHED_ROW)
             if is_spread or (is_reused and is_bounded and (total > _WORTH_KEEPING or spares_cache)):
                 self.kept.add(value)
             else:
-                cost[value], streams[value] = total, read
+                cost[value], streams[value] = total, set(islice(read, 2))
 
     def _group(self) -> list[Sweep]:
         """Each kept value in the earliest sweep that can have it, and the writes in the last."""

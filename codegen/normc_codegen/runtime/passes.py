@@ -9,7 +9,7 @@ import numpy as np
 
 from normc_codegen.runtime.compiling import compiled
 from normc_codegen.runtime.sums import merge_parts
-from normc_codegen.runtime.threads import address_of, in_parallel
+from normc_codegen.runtime.threads import address_of, in_parallel, thread_count
 from normc_ir.layout import blocks
 from normc_ir.types import Array
 
@@ -18,6 +18,11 @@ CACHE_LIMIT = 48 * 2**20  # bytes; a pass over more would push its own results o
 PARTS_LIMIT = 2**18  # elements of partial totals that may wait to be merged
 NO_PARTS = np.empty(0)
 PLANS: dict[Any, Any] = {}
+
+
+def needs_blocks(size: int) -> bool:
+    """Whether a pass over this many bytes gains from threads, or from bypassing the cache."""
+    return size > CACHE_LIMIT or thread_count() > 1
 
 
 def cut_into_blocks(
@@ -76,9 +81,17 @@ class Wave:
 def plan_waves(arrays: list[Any], indices: list[Any], first_total: int) -> list[Wave]:
     first = share(arrays, indices[0])[first_total:] if indices else []
     length = max(PARTS_LIMIT // max(sum(part.size for part in first), 1), 2)
-    return [
-        Wave(arrays, indices[i : i + length], first_total) for i in range(0, len(indices), length)
-    ]
+    starts = range(0, len(indices), length)
+    return [Wave(arrays, indices[start : start + length], first_total) for start in starts]
+
+
+def run_alone(
+    loops: Callable[..., Any], wide: bool, uncached: bool, arrays: list[Any], overwritten: list[int]
+) -> None:
+    for position in overwritten:
+        arrays[position] = arrays[position].copy("K")
+    if wide or compiled(loops, False, uncached)(*arrays):
+        compiled(loops, True, uncached)(*arrays)
 
 
 def run_loops(
@@ -112,13 +125,9 @@ def run_loops(
         if len(PLANS) >= 64:
             PLANS.clear()
         uncached = bool(outputs) and sum(np.asarray(x).nbytes for x in arrays) > CACHE_LIMIT
-        plan = PLANS[key] = (
-            address_of(compiled(loops, wide, uncached), arrays),
-            plan_waves(
-                arrays, cut_into_blocks(arrays, extent, row, cuts), len(arrays) - len(totals)
-            ),
-            uncached,
-        )
+        indices = cut_into_blocks(arrays, extent, row, cuts)
+        waves = plan_waves(arrays, indices, len(arrays) - len(totals))
+        plan = PLANS[key] = address_of(compiled(loops, wide, uncached), arrays), waves, uncached
     address, waves, uncached = plan
     for wave in waves:
         parts = np.empty(wave.size) if totals else NO_PARTS
@@ -130,12 +139,3 @@ def run_loops(
                 run_alone(loops, True, uncached, wave.block(number, arrays, parts), [])
         for position, (kind, total) in enumerate(totals):
             compiled(merge_parts)(kind, total, parts, wave.spans[position])
-
-
-def run_alone(
-    loops: Callable[..., Any], wide: bool, uncached: bool, arrays: list[Any], overwritten: list[int]
-) -> None:
-    for position in overwritten:
-        arrays[position] = arrays[position].copy("K")
-    if wide or compiled(loops, False, uncached)(*arrays):
-        compiled(loops, True, uncached)(*arrays)

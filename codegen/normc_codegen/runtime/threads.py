@@ -151,6 +151,11 @@ def follow(board: Array) -> None:
         pause()
 
 
+def thread_count() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(allowed or 1, int(numba.config.NUMBA_NUM_THREADS))
+
+
 class Helpers:
     """The threads of one process. The GIL guards all but the board."""
 
@@ -171,10 +176,7 @@ class Helpers:
             self.awake.pop()
 
     def wake(self, wanted: int) -> None:
-        allowed = (
-            len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        )
-        wanted = min(wanted, (allowed or 1) - 1, numba.config.NUMBA_NUM_THREADS - 1)
+        wanted = min(wanted, thread_count() - 1)
         while len(self.awake) < wanted:
             if self.started < wanted:
                 self.started += 1
