@@ -1,6 +1,8 @@
 """Emitted files, `out=`, and the cross-check."""
 
+import inspect
 import os
+import re
 import subprocess
 import sys
 
@@ -10,7 +12,7 @@ import pytest
 import normc as nc
 import transformer_norms
 from catalog import CATALOG
-from normc_ir.layout import contiguous
+from normc_ir.layout import in_c_order
 from normc_ir.node import placeholder
 from random_graphs import random_graph
 from support import normal
@@ -133,7 +135,9 @@ def test_several_outputs_in_place(target):
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ("1e-05", "2e-03"),
+        ("1e-05", "1e-06"),
+        ("variance + 1e-05", "np.maximum(variance, 1e-05)"),
+        ("square > 4 * variance", "square > 1e9 * variance"),
         ("while off_center(", "while False and off_center("),
         ("over=range_errors, ", ""),
         ("range(0, count, step)", "range(0, count - step + 1, step)"),
@@ -174,6 +178,43 @@ def test_any_large_layout_is_copied_right(seed):
     x = rng.standard_normal(shape).astype(rng.choice(["f2", "f4", "f8"]))
     x = x.transpose(rng.permutation(x.ndim))
     x = x[tuple(slice(None, None, rng.choice([1, 1, 1, -1])) for _ in shape)]
-    copy = contiguous(x)
+    copy = in_c_order(x)
     assert copy.flags.c_contiguous
     np.testing.assert_array_equal(copy, x, strict=True)
+
+
+def test_check_allows_a_rounded_sum_no_more_than_it_explains():
+    kernel = nc.compile(nc.trace(lambda x, r: nc.layer_norm(x + r), ROWS, ROWS))
+    assert nc.check(kernel).ok
+    source, count = re.subn(r"(?m)^(        variance = .*)$", r"\1 * 1.01", kernel.source)
+    assert count == 1  # in the branch that centres again
+    assert not nc.check(nc.Kernel(kernel.graph, "numpy", kernel.name, source)).ok
+
+
+def test_parameters_keep_names_that_only_the_loops_use(target):
+    def aligned(x, width, minimum, lanes, shared):
+        return np.maximum(x * width, minimum) + lanes + shared
+
+    kernel = nc.compile(nc.trace(aligned, *[nc.f32[20]] * 5), target)
+    arrays = {
+        name: normal(20, seed=i) for i, name in enumerate(inspect.signature(aligned).parameters)
+    }
+    assert kernel.name == "aligned"
+    np.testing.assert_allclose(kernel(**arrays), aligned(**arrays), atol=1e-6)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_large_input_from_broadcast_arrays():
+    x, _ = np.broadcast_arrays(normal(300_000), np.empty((1, 1)))
+    np.testing.assert_array_equal(nc.rms_norm(x), nc.rms_norm(x.copy()))
+
+
+@pytest.mark.parametrize("formula", [lambda x: x * 0.3, lambda x: np.exp(x) * 0.3 + 1])
+@pytest.mark.parametrize("axis", [(0, 1), -1])
+def test_a_value_equals_its_own_minimum(formula, axis, target):
+    def program(x):
+        z = formula(x)
+        return np.sqrt(z - z.min(axis, keepdims=True))
+
+    for shape in (600, 2, 300), (4000, 12, 4):
+        assert np.all(nc.jit(program, target=target)(normal(*shape)).min(axis) == 0)

@@ -162,7 +162,16 @@ def test_a_layer_follows_changes_between_calls():
     check(layer)
     layer.weight = np.ones(4, np.float32)
     check(layer)
-    for twin in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
+    vars(layer).update(eps=0.5)
+    check(layer)
+    for twin in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer, 0)):
         twin.parameters()["weight"][0] += 1
         check(twin)
         check(layer)
+
+
+def test_a_bfloat16_torch_state_loads():
+    weight = torch.tensor([0.3, -1e30, 7], dtype=torch.bfloat16)
+    layer = nc.layers.RMSNorm(3)
+    layer.load_state_dict({"weight": weight})
+    assert layer.weight.tolist() == weight.tolist()

@@ -200,3 +200,23 @@ def test_a_row_has_the_same_bits_whatever_its_neighbours(width):
     x[3], x[70, 0], x[140] = np.nan, np.inf, x[140] + 1000 * np.eye(width)[0]
     others = np.setdiff1d(range(200), [3, 70, 140])
     np.testing.assert_array_equal(layer_norm(x)[others], expected[others])
+
+
+def test_an_edited_file_leaves_nothing_wrong_in_the_cache(tmp_path):
+    source = nc.compile(nc.trace(nc.rms_norm, nc.f32[40]), "numba").source
+    assert "build.fmul" in source
+    (tmp_path / "edited.py").write_text(source.replace("build.fmul", "build.fadd"), "utf-8")
+    first = (
+        f"import runpy; runpy.run_path({str(tmp_path / 'edited.py')!r})['rms_norm'](x[0, :40])\n"
+    )
+    check = "print(np.allclose(layer_norm(x[:9]), nc.layer_norm(x[:9]), atol=1e-5))"
+    run(first + check, NORMC_CACHE_DIR=str(tmp_path / "cache"))
+    assert run(check, NORMC_CACHE_DIR=str(tmp_path / "cache")) == ["True"]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 processor")
+def test_float16_is_refused_without_the_instructions_for_it():
+    script = (
+        "try: layer_norm(x.astype('f2'))\nexcept Exception as error: print('F16C' in str(error))"
+    )
+    assert run(script, NUMBA_CPU_NAME="generic") == ["True"]

@@ -34,11 +34,15 @@ def dtype_name(dtype: DType) -> str:
 class Context:
     """The names in one emitted file."""
 
-    def __init__(self, schedule: Schedule, reserved: Iterable[str]) -> None:
+    def __init__(
+        self, schedule: Schedule, reserved: Iterable[str], unused_here: Iterable[str]
+    ) -> None:
+        """The entry function never uses those reserved names that are `unused_here`."""
         self.schedule = schedule
         self.reserved = {*reserved, "out"}
-        self.scope = Namespace(self.reserved)
+        self.scope = Namespace(self.reserved - set(unused_here))
         self.storages = {storage: self.scope.claim(storage.name) for storage in schedule.inputs}
+        self.scope.taken |= self.reserved
         self.function = self.scope.claim(schedule.graph.name)
         self.symbols = {
             source.symbol: self.scope.claim(source.symbol) for source in schedule.graph.size_sources

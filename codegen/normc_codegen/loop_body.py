@@ -33,7 +33,7 @@ class Job:
                 pivot = scalars.statistics[total.value, "pivot"]
                 offset = offset or scalars.named("offset", operator("-", factors[0], pivot))
                 factors = [offset] * (2 if total.name == "variance" else 1)
-            total.add((operator("*", *factors) if factors[1:] else factors[0]).text)
+            total.add(*factors)
         for write in self.sweep.writes:
             if write.accumulates:
                 continue

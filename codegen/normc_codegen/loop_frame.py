@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
-from normc_codegen.axes import Axes, Axis, is_at_most, union, volume
+from normc_codegen.axes import Axes, Axis, among, is_at_most, union, volume
 from normc_codegen.entry import Context, Parameters
+from normc_codegen.runtime.vectors import WIDEST
 from normc_codegen.schedule import Pass, Value, View
 from normc_codegen.source import Expression, Namespace, call, indent, number, tuple_of, wrapped
 from normc_codegen.sweeps import Nest
+from normc_ir.sizes import factor_of
 
 _UNROLLED = 8  # LLVM unrolls an innermost loop this short, and vectorizes the one around it
 
@@ -28,7 +30,8 @@ def literal(value: float) -> Expression:
 
 
 class Frame:
-    def __init__(self, context: Context, step: Pass) -> None:
+    def __init__(self, context: Context, step: Pass, fused: set[Value]) -> None:
+        self.fused = fused
         self.context, self.step, self.nest = context, step, Nest(step, context.schedule.work)
         self.scope = context.local_scope()
         self.parameters = Parameters(step, self.scope)
@@ -38,6 +41,7 @@ class Frame:
         self.tile: Tile | None = None
         self.joined = False  # whether the current sweep takes the nest's run as one axis
         self.lane = ""  # the index that stands for a vector, inside a loop over one
+        self.has_short_vector = False  # whether that loop may end in one
         self.setup: list[str] = []
         self.lines: list[str] = []
         self._depth = 0
@@ -120,9 +124,11 @@ class Frame:
         index, is_short = self._variable(axes[-1]), is_at_most(volume(axes), _UNROLLED)
         span = span or self._span(*axes)
         self.lane = "" if is_short else index
+        is_even = factor_of(volume(axes)) % WIDEST == 0 and not among(axes, self.step.cut)
+        self.has_short_vector = not (is_short or is_even)
         with self.block(f"for {index} in {'range' if is_short else 'lanes'}({span}):"):
             yield
-        self.lane = ""
+        self.lane, self.has_short_vector = "", False
 
     @contextmanager
     def elementwise(self, axes: Axes) -> Iterator[None]:

@@ -3,7 +3,7 @@
 from normc_codegen.axes import Axes, Axis, among, is_at_most, union, without
 from normc_codegen.loop_frame import Frame, literal
 from normc_codegen.schedule import STARTS, Value
-from normc_codegen.source import number
+from normc_codegen.source import Expression, call, number, operator
 from normc_ir.types import f64
 
 RUN = 4096  # the most terms that a sum along a row takes before it moves to float64
@@ -64,13 +64,25 @@ class Total:
     def _run(self, axis: Axis) -> str:
         return self.frame.slot(self.value, f"{self.name}_run", self._below(axis))
 
-    def _merge(self, target: str, term: str) -> None:
+    def _merge(self, target: str, *factors: Expression) -> None:
+        frame, total = self.frame, Expression(target)
         if self.op != "sum":
-            self.frame.line(f"{target} = {self.op}imum({target}, {term})")
-        elif target == self.so_far and self.along_rows and self.frame.lane:
-            self.frame.line(f"{target} = add({target}, {term}, {self.frame.lane})")
+            merged = call(f"{self.op}imum", total, *factors)
+        elif factors[1:]:
+            merged = call("fma", *factors, total)
         else:
-            self.frame.line(f"{target} += {term}")
+            merged = operator("+", total, *factors)
+        if (
+            self.op == "sum"
+            and target == self.so_far
+            and self.along_rows
+            and frame.has_short_vector
+        ):
+            frame.call(f"{target} = within", frame.lane, merged.text, target)
+        elif self.op == "sum" and not factors[1:]:
+            frame.line(f"{target} += {factors[0].text}")
+        else:
+            frame.line(f"{target} = {merged.text}")
 
     def begin(self) -> None:
         if self.is_gathered:
@@ -88,21 +100,21 @@ class Total:
 
     def close_rows(self) -> None:
         term, self.so_far = self.so_far, ""
-        self.add(term)
+        self.add(Expression(term))
 
-    def add(self, term: str) -> None:
+    def add(self, *factors: Expression) -> None:
         self.is_vector = bool(self.frame.lane)
         if self.so_far:
-            self._merge(self.so_far, term)
+            self._merge(self.so_far, *factors)
         else:
-            self._merge(self._run(self.run_axis) if self.run_axis else self.gathered, term)
+            self._merge(self._run(self.run_axis) if self.run_axis else self.gathered, *factors)
 
     def close_row(self) -> None:
         row = f"lane_{self.op}({self.so_far})" if self.is_vector else self.so_far
         if self.is_direct:
             self.frame.line(f"{self.result} = {row}")
         elif self.along_rows:
-            self._merge(self.gathered, row)
+            self._merge(self.gathered, Expression(row))
 
     def flush(self, axis: Axis) -> None:
         array, _, index = self.gathered.partition("[")
@@ -127,8 +139,8 @@ class Total:
                 result = frame.local(f"{self.name}_merged")
                 frame.line(f"{result} = np.float64({number(STARTS[self.op]).text})")
                 with frame.block(*frame.loops(without(self.columns, self.value.axes))):
-                    self._merge(result, self.gathered)
+                    self._merge(result, Expression(self.gathered))
             if self.is_accumulated:
-                self._merge(self.result, result)
+                self._merge(self.result, Expression(result))
             else:
                 frame.line(f"{self.result} = real({result})")

@@ -100,7 +100,7 @@ class Scalars:
                 read = self._read(value, role)
                 self.statistics[value, role] = self.named(f"this_{role}", read) if unbound else read
         for value in self.values:
-            if value in self.spelled or among(value.axes, unbound):
+            if value in self.spelled or value in frame.fused or among(value.axes, unbound):
                 continue
             expression, name = self._compute(value), name_of(frame, value)
             if value in self.sweep.keeps:
@@ -119,6 +119,13 @@ class Scalars:
                 expression = self.named(f"this_{name}" if is_read else name, expression)
             self.spelled[value] = expression
 
+    def _multiply_add(self, value: Value) -> Expression:
+        product, other = sorted(value.inputs, key=lambda x: x not in self.frame.fused)
+        a, b, c = (self.spelled[x] for x in (*product.inputs, other))
+        if value.op == "subtract":
+            a, c = (a, operator("-", c)) if product is value.inputs[0] else (operator("-", a), c)
+        return call("fma", a, b, c)
+
     def _compute(self, value: Value) -> Expression:
         op = value.op
         if op == "literal":
@@ -129,6 +136,8 @@ class Scalars:
             x, moments = value.inputs
             offset = operator("-", self.spelled[x], self.statistics[moments, "pivot"])
             return operator("-", offset, self.statistics[moments, "drift"])
+        if not self.frame.fused.isdisjoint(value.inputs):
+            return self._multiply_add(value)
         operands = [self.spelled[x] for x in value.inputs]
         if op == "number":
             return call("real", *operands)

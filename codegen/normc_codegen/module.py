@@ -59,12 +59,22 @@ def _import_lines(imports: list[Definition], standard: bool) -> list[str]:
 
 class Module:
     def __init__(
-        self, schedule: Schedule, runtime: Sequence[ModuleType], locals_used: Sequence[str]
+        self,
+        schedule: Schedule,
+        runtime: Sequence[ModuleType],
+        locals_used: Sequence[str] = (),
+        for_loops: Sequence[ModuleType] = (),
     ) -> None:
+        """Only the passes call the helpers `for_loops`, so parameters may have the same names."""
         self.helpers = {definition.name: definition for definition in _EXTRAS}
-        for module in arguments, layout, common, results, *runtime:
+        for module in arguments, layout, common, results, *for_loops, *runtime:
             self.helpers |= definitions(module)
-        self.context = Context(schedule, [*self.helpers, *locals_used, "extent", "outs"])
+        own = (d for module in for_loops for d in definitions(module).values())
+        self.context = Context(
+            schedule,
+            [*self.helpers, *locals_used, "extent", "outs"],
+            [definition.name for definition in own if definition.kind == "code"],
+        )
 
     def render(self, functions: Sequence[str]) -> Emitted:
         """`functions` starts with the entry function."""

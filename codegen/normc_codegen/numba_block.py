@@ -6,7 +6,7 @@ from normc_codegen.loop_body import Job
 from normc_codegen.loop_frame import Frame
 from normc_codegen.loop_totals import COLUMN_RUN, RUN, Total
 from normc_codegen.loop_values import Scalars
-from normc_codegen.schedule import STARTS, Pass
+from normc_codegen.schedule import STARTS, Pass, Value
 from normc_codegen.source import Expression, indent, number, wrapped
 from normc_codegen.sweeps import STATISTICS, Sweep
 from normc_ir.sizes import factor_of
@@ -23,8 +23,8 @@ _SHORTEST_ALIGNED = 64  # a shorter parameter stays in registers
 class LoopWriter:
     """Writes the function. It takes the pass's parameters, then an array for each total."""
 
-    def __init__(self, context: Context, step: Pass) -> None:
-        self.frame = Frame(context, step)
+    def __init__(self, context: Context, step: Pass, fused: set[Value]) -> None:
+        self.frame = Frame(context, step, fused)
         self.nest = self.frame.nest
         self.next_row = self.frame.scope.claim("ahead")
 
@@ -58,7 +58,7 @@ class LoopWriter:
             if data and isinstance(size, int) and size > _SHORTEST_ALIGNED:
                 room -= size * value.detail.storage.type.dtype.dtype.itemsize
                 if room >= 0:
-                    frame.setup.append(f"{name} = aligned({name}, {size}, {data})")
+                    frame.setup.append(f"{name} = aligned_copy({name}, {size}, {data})")
 
     def choose_tile(self) -> None:
         """Short rows go a tile at a time, so that their roots and quotients vectorize too."""

@@ -9,19 +9,20 @@ from normc_codegen.numba_block import LoopWriter
 from normc_codegen.runtime import compiling, elementary, memory, passes, sums, threads, vectors
 from normc_codegen.schedule import Pass, Role, Schedule, View
 from normc_codegen.source import LINE_LENGTH, indent, string, tuple_of, wrapped
-from normc_codegen.sweeps import Nest
+from normc_codegen.sweeps import Nest, fused_products
 from normc_ir.types import bf16, f16, f32
-
-_RUNTIME = vectors, memory, elementary, compiling, sums, threads, passes
 
 
 class _Emitter:
     def __init__(self, schedule: Schedule) -> None:
-        self.module = Module(schedule, _RUNTIME, [])
+        self.module = Module(
+            schedule, [compiling, sums, threads, passes], for_loops=[vectors, memory, elementary]
+        )
         self.context = self.module.context
         self.schedule = schedule
         self.functions: list[str] = []
         steps = (step for plan in schedule.plans for step in plan.passes)
+        self.fused = fused_products(schedule)
         self.products = {step.writes[0].view.storage for step in steps if step.is_matmul}
 
     def emit(self) -> Emitted:
@@ -42,7 +43,7 @@ class _Emitter:
         return all(view.layout == view.axes and view.storage not in self.products for view in views)
 
     def run_pass(self, step: Pass, extent: str, depth: int) -> list[str]:
-        context, writer = self.context, LoopWriter(self.context, step)
+        context, writer = self.context, LoopWriter(self.context, step, self.fused)
         name = context.scope.claim("compute_block" if step.stores else "sum_block")
         self.functions.append(writer.function(name))
         # A block must be one stretch of each array, so only axes that lead all of them are cut.
@@ -85,7 +86,7 @@ class _Emitter:
             arguments.append("sampled=True")
         if self.schedule.work != f32 or step.accumulations:
             return wrapped("run_loops", arguments, depth=depth)
-        caller = "direct" if self.has_fixed_types(views) else "compiled"
+        caller = "direct_call" if self.has_fixed_types(views) else "compiled"
         conditions = [
             "out is not None",
             *([self.wants_blocks(writer.nest)] if step.cut else []),

@@ -4,13 +4,13 @@ A sweep is one loop nest. It recomputes the large values that it needs, which is
 reads what earlier sweeps kept: reductions, and the small values that are spread over large ones.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import islice
 
 import attrs
 
 from normc_codegen.axes import Axes, among, estimate, is_at_most, union, volume, without
-from normc_codegen.schedule import REDUCTIONS, Pass, Value, Write
+from normc_codegen.schedule import REDUCTIONS, Pass, Schedule, Value, Write
 from normc_ir.graph import walk
 from normc_ir.types import DType, bool_
 
@@ -32,6 +32,23 @@ class Sweep:
     def reductions(self) -> list[Value]:
         accumulated = [write.value for write in self.writes if write.accumulates]
         return [value for value in self.keeps if value.op in REDUCTIONS] + accumulated
+
+
+def fused_products(schedule: Schedule) -> set[Value]:
+    """The products that are never rounded, because the sum that takes each is one instruction.
+
+    No other reader may see such a product, in any pass: z - min(z) could then be negative.
+    """
+    passes = [step for plan in schedule.plans for step in plan.passes]
+    values = {value for step in passes for value in step.values}
+    reads = Counter(x for value in values for x in value.inputs)
+    reads.update(write.value for step in passes for write in step.writes)
+    fused = set()
+    for value in values:
+        if value.op in ("add", "subtract"):
+            products = (x for x in value.inputs if x.op == "multiply" and x.axes == value.axes)
+            fused.update([x for x in products if reads[x] == 1][-1:])
+    return fused
 
 
 def _joined_run(step: Pass) -> Axes:

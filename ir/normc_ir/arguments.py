@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray  # `np.ndarray` is looked up slowly enough to show on one row
 
-from normc_ir.layout import contiguous
+from normc_ir.layout import in_c_order
 from normc_ir.types import Array
 
 
@@ -41,7 +41,7 @@ def argument(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...], rule: str
     if value.shape != shape:
         here = f" where {shape} was expected" if value.ndim == len(shape) else ""
         raise ValueError(f"{rule}, got shape {value.shape}{here}")
-    return contiguous(value)
+    return in_c_order(value)
 
 
 def check_eps(eps: Any, label: str) -> None:

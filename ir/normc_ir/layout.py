@@ -22,7 +22,7 @@ def blocks(extent: tuple[int, ...], step: int) -> Iterable[tuple[slice, ...]]:
     return itertools.product(*reversed(per_axis))
 
 
-def contiguous(x: Array) -> Array:
+def in_c_order(x: Array) -> Array:
     """x in C order. A large transposed array goes through a padded tile.
 
     Read directly, rows that lie a power of two apart evict each other: up to ten times slower.

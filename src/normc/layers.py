@@ -2,8 +2,9 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Collection, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -30,7 +31,16 @@ __all__ = [
 ]
 
 _PROGRAM_NAMES = {"weight": "gamma", "bias": "beta"}
-_MAX_READY = 64
+
+
+class _LastCall(NamedTuple):
+    key: tuple[Any, ...]
+    kernel: Kernel
+    parameters: list[Array]
+    attributes: list[Any]  # kept alive, so that the ids in the key stay theirs
+
+
+_LAST_CALLS = weakref.WeakKeyDictionary["Layer", _LastCall]()
 
 
 @functools.cache
@@ -72,14 +82,6 @@ class Layer:
     """What all layers share. `weight` and `bias` are arrays to update in place, or None."""
 
     program: ClassVar[str]
-    # By the shape and dtype of x, what a call last ran. A slot, since it is not part of the state.
-    _ready: dict[Any, tuple[Kernel, list[Array]]]
-    __slots__ = ("__dict__", "__weakref__", "_ready")
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        layer = super().__new__(cls)
-        layer._ready = {}
-        return layer
 
     def __init__(
         self, shape: tuple[int, ...], eps: float, weight: bool, bias: bool, dtype: Any, target: str
@@ -98,13 +100,6 @@ class Layer:
     def __repr__(self) -> str:
         return f"{self._name}({', '.join(map(str, self.shape))}, eps={self.eps})"
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        self._ready.clear()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self)
-
     def train(self, mode: bool = True) -> Self:
         self.training = mode
         return self
@@ -121,19 +116,23 @@ class Layer:
 
     def _run(self, x: Any, program: str = "") -> Any:
         """The layer's program, or another with the same arguments."""
-        if type(x) is np.ndarray and (ready := self._ready.get((program, x.shape, x.dtype))):
-            return ready[0](x, *ready[1])
+        # A subclass may compute its settings, so only these classes are known by their attributes.
+        is_plain = type(x) is np.ndarray and type(self).__module__ == __name__
+        if is_plain and (last := _LAST_CALLS.get(self)):
+            key = program, x.shape, x.dtype, *map(id, vars(self).values())
+            if key == last.key:
+                return last.kernel(x, *last.parameters)
         x, (usual, arguments) = self._checked(x), self._call()
         jitted = _forward(program or usual, self.target)
-        result = jitted(x, **arguments)
-        if type(x) is np.ndarray and not recording.get():
-            kernel, (first, *others) = jitted.resolve((x,), arguments)
-            # A converted copy of a parameter would miss later changes to it.
-            if first is x and set(map(id, others)) <= set(map(id, vars(self).values())):
-                if len(self._ready) >= _MAX_READY:
-                    self._ready.clear()
-                self._ready[program, x.shape, x.dtype] = kernel, others
-        return result
+        if not is_plain or recording.get():
+            return jitted(x, **arguments)
+        kernel, (first, *others) = jitted.resolve((x,), arguments)
+        attributes = list(vars(self).values())
+        # A converted copy of a parameter would miss later changes to it.
+        if first is x and set(map(id, others)) <= set(map(id, attributes)):
+            key = program, x.shape, x.dtype, *map(id, attributes)
+            _LAST_CALLS[self] = _LastCall(key, kernel, others, attributes)
+        return kernel(first, *others)
 
     def backward(self, x: Any, grad_output: Any) -> tuple[Array, dict[str, Array]]:
         """The gradients of x and of `parameters()`, in the current mode. Nothing is updated."""
@@ -185,6 +184,8 @@ class Layer:
             own[key][...] = value  # in place, so that an optimizer's references stay good
 
     def _like(self, own: Array, value: Any, name: str) -> Array:
+        if str(getattr(value, "dtype", "")) == "torch.bfloat16":  # which NumPy cannot view
+            value = value.float()
         array = real_array(value, f"{self._name}: {name}")
         if array.shape != own.shape:
             raise ShapeError(

@@ -12,7 +12,21 @@ from normc_ir.preconditions import eps_inputs
 from normc_ir.sizes import Dim, resolve, symbols_of
 from normc_ir.types import Array, DType, f16
 
-KINDS = ("ordinary", "large mean", "constant", "zero", "huge", "tiny", "not finite")
+KINDS = (
+    "ordinary",
+    "large mean",
+    "constant",
+    "zero",
+    "huge",
+    "tiny",
+    "not finite",
+    # Variances near the usual values of eps, which nothing else would tell apart.
+    "small",
+    "very small",
+    # Means that need care, yet leave a rounded sum such as x + r most of its digits.
+    "mean 30",
+    "mean 3000",
+)
 _MOST_ELEMENTS = 2**24
 
 
@@ -31,6 +45,10 @@ def _hard(kind: str, noise: Array, dtype: DType, rng: np.random.Generator) -> Ar
         "zero": (0, 0),
         "huge": (huge, 0),
         "tiny": (tiny, 0),
+        "small": (2e-3, 0),
+        "very small": (1e-6, 0),
+        "mean 30": (1, 30),
+        "mean 3000": (1, 3000),
     }.get(kind, (1, 0))
     return noise * scale + shift
 

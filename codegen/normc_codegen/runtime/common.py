@@ -14,11 +14,11 @@ F16 = np.dtype(np.float16)
 F32 = np.dtype(np.float32)
 F64 = np.dtype(np.float64)
 
-# What all emitted files in one process share. The number changes if the contents ever do.
+# What all emitted files in one process share. The number changes whenever any of that does.
 SHARED: Any = vars(sys.modules.setdefault("_normc_shared_2", types.ModuleType("shared")))
 
 
-def shared(definition: Any) -> Any:
+def once_per_process(definition: Any) -> Any:
     """The first definition under this name in the process."""
     return SHARED.setdefault(definition.__name__, definition)
 

@@ -8,6 +8,7 @@ import operator
 import os
 import pickle
 import platform
+import re
 import sys
 import tempfile
 import types
@@ -19,7 +20,7 @@ import numba
 import numpy as np
 from numba.core.compiler import Compiler, CompileResult
 
-from normc_codegen.runtime.common import shared
+from normc_codegen.runtime.common import once_per_process
 from normc_codegen.runtime.elementary import to_f32, to_f64
 from normc_codegen.runtime.memory import getitem, setitem, write_uncached
 from normc_codegen.runtime.vectors import define, define_operators, define_types
@@ -101,27 +102,39 @@ class WithoutAliasing(Compiler):
         return super().define_pipelines()
 
 
-@shared
+@once_per_process
 @functools.cache
-def define_vectors() -> None:
-    """Once in a process, since each meaning of an operator slows every later compilation."""
+def define_vectors() -> str:
+    """Once in a process, since each meaning of an operator slows every later compilation.
+
+    Returns the text of the file that did it.
+    """
     define_types()
     define_operators()
     define(operator.getitem, getitem)
     define(operator.setitem, setitem)
+    return SOURCE
 
 
-@functools.cache
+def helpers_in(source: str) -> dict[str, str]:
+    helpers = source.partition("\n# The helpers below")[2]
+    return {
+        m[1]: m[0] for m in re.finditer(r"(?ms)^(?:def|class) (\w+).*?\n(?=\n\n\S|\Z)", helpers)
+    }
+
+
 def compiled(function: Callable[..., Any], wide: bool = False, uncached: bool = False) -> Any:
-    return machine_code_for(function, wide, uncached)
+    return machine_code_for(function, wide, uncached)  # one cache key, however it was called
 
 
 @functools.cache
 def machine_code_for(function: Callable[..., Any], wide: bool, uncached: bool) -> Any:
     """`function` as machine code, which computes in float64 if `wide`."""
-    define_vectors()
+    own, first = helpers_in(SOURCE), helpers_in(define_vectors())
+    # Where another file's helpers differ, the machine code depends on those too.
+    borrowed = [first[name] for name in own if first.get(name, own[name]) != own[name]]
     # Numba finds code by module and name, so both must mean the same in every process.
-    digest = hashlib.sha256(f"{SOURCE}{wide}{uncached}".encode()).hexdigest()
+    digest = hashlib.sha256(f"{SOURCE}{borrowed}{wide}{uncached}".encode()).hexdigest()
     name = f"{function.__name__}_{digest}"
     names = function.__globals__ | {"real": to_f64 if wide else to_f32, "__name__": "sys"}
     if uncached:
@@ -146,6 +159,6 @@ def first_direct_call(loops: Callable[..., Any], *arrays: Any) -> Any:
     return DIRECT[loops](*arrays)
 
 
-def direct(loops: Callable[..., Any]) -> Any:
+def direct_call(loops: Callable[..., Any]) -> Any:
     """`compiled(loops)` for arguments whose types never change, so that Numba need not ask."""
     return DIRECT.get(loops) or functools.partial(first_direct_call, loops)

@@ -1,5 +1,6 @@
 """Functions for the Numba target's loops. Each takes numbers and vectors alike."""
 
+import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -76,6 +77,21 @@ def where(builder: Any, condition: Any, chosen: Any, other: Any) -> Any:
 
 
 @elementwise()
+def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c, rounded once. Left to choose, LLVM fuses differently in two copies of a loop."""
+    return call_llvm(builder, "fmuladd", a.type, a, b, c)
+
+
+@elementwise()
+def polynomial(builder: Any, x: Any, *coefficients: Any) -> Any:
+    """The constant term comes first."""
+    *others, total = coefficients
+    for coefficient in reversed(others):
+        total = fma(builder, total, x, coefficient)
+    return total
+
+
+@elementwise()
 def logical_not(builder: Any, x: Any) -> Any:
     return builder.not_(x)
 
@@ -147,7 +163,7 @@ def ldexp(builder: Any, x: Any, n: Any) -> Any:
 
 
 def half_type(value: Any) -> Any:
-    if "-f16c" in cpu_features():
+    if platform.machine() in ("x86_64", "AMD64") and "+f16c" not in cpu_features():
         raise TypeError("float16 in Numba needs a processor with F16C; use the NumPy target")
     return shaped_like(value, ir.HalfType())
 
@@ -209,10 +225,10 @@ def exp(x: Any) -> Any:
     """Within 2 units in the last place."""
     f = np.float32
     x = minimum(maximum(x, f(-110)), f(100))  # both ends are out of range
-    n = (x * f(1.442695) + f(1.5 * 2**23)) - f(1.5 * 2**23)  # the nearest whole number
-    r = x - n * f(0.693359375) + n * f(2.12194440e-4)
-    fitted = f(0.166665201) + r * (f(0.0416683943) + r * (f(0.00836878062) + r * f(0.00138144648)))
-    return ldexp(f(1) + r * (f(1) + r * (f(0.499999934) + r * fitted)), n)
+    n = fma(x, f(1.442695), f(1.5 * 2**23)) - f(1.5 * 2**23)  # the nearest whole number
+    r = fma(n, f(2.12194440e-4), fma(n, f(-0.693359375), x))
+    fitted = polynomial(r, f(0.166665201), f(0.0416683943), f(0.00836878062), f(0.00138144648))
+    return ldexp(polynomial(r, f(1), f(1), f(0.499999934), fitted), n)
 
 
 @approximates(np.tanh)
@@ -220,9 +236,9 @@ def tanh(x: Any) -> Any:
     f = np.float32
     size = minimum(absolute(x), f(10))
     s = size * size
-    series = f(-1 / 3) + s * (f(2 / 15) + s * (f(-17 / 315) + s * (f(62 / 2835) - s * f(0.00886))))
+    series = polynomial(s, f(-1 / 3), f(2 / 15), f(-17 / 315), f(62 / 2835), f(-0.00886))
     far = f(1) - f(2) / (exp(size + size) + f(1))
-    return copysign(where(size < f(0.35), size + size * s * series, far), x)
+    return copysign(where(size < f(0.35), fma(size * s, series, size), far), x)
 
 
 @approximates(np.log)
@@ -234,7 +250,7 @@ def log(x: Any) -> Any:
     m = from_bits(bits - (n << 23))
     t = (m - f(1)) / (m + f(1))
     s = t * t
-    series = t * (f(2) + s * (f(2 / 3) + s * (f(2 / 5) + s * (f(2 / 7) + s * f(2 / 9)))))
-    result = series + (to_f32(n) - where(is_tiny, f(24), f(0))) * f(0.6931472)
+    series = t * polynomial(s, f(2), f(2 / 3), f(2 / 5), f(2 / 7), f(2 / 9))
+    result = fma(to_f32(n) - where(is_tiny, f(24), f(0)), f(0.6931472), series)
     special = where(x == f(0), f(-np.inf), where(x > f(0), x, f(np.nan)))
     return where((x > f(0)) & (x < f(np.inf)), result, special)

@@ -167,7 +167,7 @@ def scratch(context: Any, shape: Any, zero: Any) -> Any:
 
 
 @intrinsic
-def flat(context: Any, array: Any) -> Any:
+def flat_view(context: Any, array: Any) -> Any:
     """A contiguous array along one axis. Numba's `reshape` is a call into C."""
     kind = array.copy(ndim=1)
 
@@ -181,7 +181,7 @@ def flat(context: Any, array: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def aligned(context: Any, array: Any, size: Any, data: Any) -> Any:
+def aligned_copy(context: Any, array: Any, size: Any, data: Any) -> Any:
     """An array of this size, copied to the start of a cache line if `data` has many rows."""
 
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:

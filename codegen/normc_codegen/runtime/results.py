@@ -19,10 +19,11 @@ RECENT = SHARED.setdefault("recent", {})
 RECENT_BYTES = 2**26
 
 
-def address(x: Array) -> int:
-    if x.size and x.flags.writeable and x.dtype.isbuiltin == 1:  # several times faster
+def address_in_memory(x: Array) -> int:
+    try:
         return ctypes.addressof(ctypes.c_char.from_buffer(x))  # type: ignore[arg-type]
-    return x.ctypes.data
+    except (TypeError, ValueError):  # read-only, empty or bfloat16; this way is much slower
+        return x.ctypes.data
 
 
 def recent_bytes(size: int) -> tuple[Array, int]:
@@ -37,7 +38,7 @@ def recent_bytes(size: int) -> tuple[Array, int]:
             break
     else:
         memory = np.empty(size, np.uint8)
-        start, pages, kept = address(memory), memory.data, size
+        start, pages, kept = address_in_memory(memory), memory.data, size
         for key, (_, others, _) in reversed(RECENT.copy().items()):
             if (kept := kept + max(len(others), RECENT_BYTES // 8)) > RECENT_BYTES:
                 RECENT.pop(key, None)
@@ -70,7 +71,7 @@ def mapped_bytes(size: int) -> tuple[Array, int]:
 
     memory = np.frombuffer(pages, np.uint8)
     weakref.finalize(memory, keep_spare).atexit = False  # every view keeps `memory` alive
-    return memory, address(memory)
+    return memory, address_in_memory(memory)
 
 
 def new_array(shape: tuple[int, ...], dtype: np.dtype[Any], beside: Array | None = None) -> Array:
@@ -86,8 +87,8 @@ def new_array(shape: tuple[int, ...], dtype: np.dtype[Any], beside: Array | None
     elif size <= 2**28 and sys.platform == "linux":
         memory, start = mapped_bytes(size + 4096)
     else:
-        start = address(memory := np.empty(size + 4096, np.uint8))
-    line = 0 if beside is None else address(beside) // 64 * 64
+        start = address_in_memory(memory := np.empty(size + 4096, np.uint8))
+    line = 0 if beside is None else address_in_memory(beside) // 64 * 64
     return np.ndarray(shape, dtype, memory, (line - start) % 4096)
 
 

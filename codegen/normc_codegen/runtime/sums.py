@@ -10,7 +10,7 @@ from numba.extending import intrinsic, register_jitable
 from normc_codegen.runtime.common import F64, sample_of
 from normc_codegen.runtime.compiling import compiled
 from normc_codegen.runtime.elementary import maximum, minimum, real, where
-from normc_codegen.runtime.memory import flat
+from normc_codegen.runtime.memory import flat_view
 from normc_codegen.runtime.vectors import (
     I32,
     I64,
@@ -19,7 +19,6 @@ from normc_codegen.runtime.vectors import (
     halves,
     lanes,
     live_lanes,
-    plus,
     width,
 )
 from normc_ir.types import Array
@@ -31,24 +30,22 @@ MIN = 2
 
 
 @intrinsic
-def add(context: Any, total: Any, term: Any, index: Any) -> Any:
-    """`total + term`, in those lanes of `index` that exist."""
+def within(context: Any, index: Any, new: Any, old: Any) -> Any:
+    """`new` in those lanes of `index` that exist, and `old` past the end of the row."""
 
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
-        old, count = operands[0], builder.extract_value(operands[2], 1)
-        new = plus(builder, old, operands[1])
-        is_whole = builder.icmp_signed("==", count, I64(width()))
+        count = builder.extract_value(operands[0], 1)
         return either(
             builder,
-            is_whole,
-            lambda: new,
-            lambda: builder.select(live_lanes(builder, count), new, old),
+            builder.icmp_signed("==", count, I64(width())),
+            lambda: operands[1],
+            lambda: builder.select(live_lanes(builder, count), *operands[1:]),
         )
 
-    return term(term, term, index), generate
+    return new(index, new, new), generate
 
 
-def fold(vector: Any, merge: Any) -> Any:
+def fold_lanes(vector: Any, merge: Any) -> Any:
     """Merge a vector's halves until one number is left."""
 
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
@@ -62,22 +59,22 @@ def fold(vector: Any, merge: Any) -> Any:
 
 @intrinsic
 def lane_sum(context: Any, vector: Any) -> Any:
-    return fold(vector, ir.IRBuilder.fadd)
+    return fold_lanes(vector, ir.IRBuilder.fadd)
 
 
 @intrinsic
 def lane_max(context: Any, vector: Any) -> Any:
-    return fold(vector, maximum)
+    return fold_lanes(vector, maximum)
 
 
 @intrinsic
 def lane_min(context: Any, vector: Any) -> Any:
-    return fold(vector, minimum)
+    return fold_lanes(vector, minimum)
 
 
 @intrinsic
 def lane_any(context: Any, vector: Any) -> Any:
-    return fold(vector, ir.IRBuilder.or_)
+    return fold_lanes(vector, ir.IRBuilder.or_)
 
 
 @register_jitable(error_model="numpy", forceinline=True)
@@ -97,7 +94,7 @@ def spread(pivot: Any, total: Any, squares: Any, count: Any, may_move: bool) -> 
 @register_jitable(forceinline=True)
 def flush(run: Any, total: Any) -> None:
     """Move short sums into float64 totals, before their rounding builds up."""
-    short, long = flat(run), flat(total)
+    short, long = flat_view(run), flat_view(total)
     for i in lanes(len(short)):
         long[i] += short[i]
         short[i] = 0
@@ -105,7 +102,7 @@ def flush(run: Any, total: Any) -> None:
 
 def merge_parts(kind: int, total: Array, parts: Array, spans: Array) -> None:
     """Merge each block's part into its span of the total, in order: threads change no bit."""
-    whole = flat(total)
+    whole = flat_view(total)
     for block in range(len(spans)):
         source, target = spans[block, 0], spans[block, 1]
         for i in lanes(spans[block, 2]):
@@ -115,9 +112,9 @@ def merge_parts(kind: int, total: Array, parts: Array, spans: Array) -> None:
             )
 
 
-def conclude(pivot: Array, drift: Array, variance: Array, count: float, round_: int) -> bool:
+def conclude_round(pivot: Array, drift: Array, variance: Array, count: float, round_: int) -> bool:
     """`spread` over arrays, in place. Says whether the sums, now cleared, must be taken again."""
-    pivots, drifts, variances = flat(pivot), flat(drift), flat(variance)
+    pivots, drifts, variances = flat_view(pivot), flat_view(drift), flat_view(variance)
     again = is_sample = round_ == 0
     for i in lanes(len(pivots)):
         squares = where(is_sample, 0.0, variances[i])  # so that a sample always moves the pivot
@@ -148,6 +145,6 @@ def settle(
     for round_ in range(4):
         yield covered
         seen = float(count * share or 1)
-        if not compiled(conclude, dtype is F64)(pivot, drift, variance, seen, round_):
+        if not compiled(conclude_round, dtype is F64)(pivot, drift, variance, seen, round_):
             return
         covered, share = extent, 1

@@ -108,7 +108,7 @@ def run_task(context: Any, code: Any, data: Any, block: Any) -> Any:
     return numba.void(numba.int64, numba.int64, numba.int64), generate
 
 
-def lead(
+def lead_pass(
     board: Array, address: int, places: Array, failed: Array, parts: Array, *arrays: Any
 ) -> bool:
     """The caller works from the front and helpers from the back, so each keeps its data cached."""
@@ -135,7 +135,7 @@ def lead(
     return any_failed
 
 
-def follow(board: Array) -> None:
+def follow_passes(board: Array) -> None:
     """Take blocks from the board, until none has come for a while."""
     idle = 0
     while idle < SPINS:
@@ -161,7 +161,7 @@ class Helpers:
 
     def __init__(self) -> None:
         self.board = np.zeros(TASK + 3, np.int64)
-        self.follow = compiled(follow)
+        self.follow = compiled(follow_passes)
         self.follow.compile((numba.typeof(self.board),))  # so that no helper ever has to
         self.alarms: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.started = 0
@@ -204,6 +204,6 @@ def in_parallel(address: int, places: Array, parts: Array, arrays: list[Any]) ->
     failed = np.empty(len(places), np.bool_)
     return (
         failed.nonzero()[0]
-        if compiled(lead)(helpers.board, address, places, failed, parts, *arrays)
+        if compiled(lead_pass)(helpers.board, address, places, failed, parts, *arrays)
         else ()
     )

@@ -15,10 +15,11 @@ from numba.core.imputils import RefType, iternext_impl
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, lower_cast, models, register_model
 
-from normc_codegen.runtime.common import shared
+from normc_codegen.runtime.common import once_per_process
 
 I32 = ir.IntType(32)
 I64 = ir.IntType(64)
+WIDEST = 32  # lanes
 
 
 @functools.cache
@@ -29,10 +30,10 @@ def cpu_features() -> str:
 
 def width() -> int:
     """The lanes in a vector. It spans two registers or more, so that sums do not wait on sums."""
-    return 32 if "+avx512f" in cpu_features() else 16
+    return WIDEST if "+avx512f" in cpu_features() else WIDEST // 2
 
 
-@shared
+@once_per_process
 class Vector(numba.types.Type):
     """One number per lane. Lanes past the end of a row repeat the first, so they raise no flag."""
 
@@ -44,12 +45,12 @@ class Vector(numba.types.Type):
         return Vector(context.unify_pairs(self.dtype, element(other)))
 
 
-@shared
+@once_per_process
 class Lanes(numba.types.Type):
     """An index that stands for a vector's worth of elements: the first, and how many exist."""
 
 
-@shared
+@once_per_process
 class LaneIterator(numba.types.SimpleIteratorType):
     """A pointer to the next index, and the range's ends."""
 
@@ -160,28 +161,6 @@ def elementwise(result: Any = None) -> Callable[[Any], Any]:
     return decorate
 
 
-def plus(builder: Any, a: Any, b: Any) -> Any:
-    """A float32 product fuses with the sum that takes it.
-
-    Left to choose, LLVM fuses differently in two copies of a loop. Float64 never fuses, so that a
-    value equals its own maximum wherever it is computed.
-    """
-    for product, other in (b, a), (a, b):
-        if is_product(product):
-            return call_llvm(builder, "fmuladd", a.type, *product.operands, other)
-    return builder.fadd(a, b)
-
-
-def minus(builder: Any, a: Any, b: Any) -> Any:
-    if is_product(b):
-        return plus(builder, a, builder.fmul(builder.fneg(b.operands[0]), b.operands[1]))
-    return plus(builder, a, builder.fneg(b)) if is_product(a) else builder.fsub(a, b)
-
-
-def is_product(value: Any) -> bool:
-    return getattr(value, "opname", "") == "fmul" and value.type.element == ir.FloatType()
-
-
 def define_operator(function: Any, on_floats: Any, on_integers: Any, result: Any = None) -> None:
     def emit(builder: Any, *operands: Any) -> Any:
         is_float = not isinstance(operands[0].type.element, ir.IntType)
@@ -196,9 +175,9 @@ def define_operator(function: Any, on_floats: Any, on_integers: Any, result: Any
 def define_operators() -> None:
     build = ir.IRBuilder
     for name, on_floats, on_integers in [
-        ("add", plus, build.add),
-        ("iadd", plus, build.add),
-        ("sub", minus, build.sub),
+        ("add", build.fadd, build.add),
+        ("iadd", build.fadd, build.add),
+        ("sub", build.fsub, build.sub),
         ("mul", build.fmul, build.mul),
         ("truediv", build.fdiv, None),
         ("neg", build.fneg, None),
@@ -250,7 +229,7 @@ def next_lanes(context: Any, builder: Any, signature: Any, operands: Any, result
     builder.store(builder.add(first, step, flags=["nsw"]), position)
 
 
-def shifted(distance: Any, index: Any) -> Any:
+def shift_lanes(distance: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
         first = builder.add(operands[0], builder.extract_value(operands[1], 0))
         return builder.insert_value(operands[1], first, 0)
@@ -267,5 +246,5 @@ def define_types() -> None:
     represent(LaneIterator, lambda dmm, it: ir.LiteralStructType([I64.as_pointer(), I64, I64]))
     for source in Vector, numba.types.Number, numba.types.Boolean:
         lower_cast(source, Vector)(convert)
-    define(operator.add, shifted)
+    define(operator.add, shift_lanes)
     lower_builtin("iternext", LaneIterator)(iternext_impl(RefType.UNTRACKED)(next_lanes))
