@@ -323,7 +323,12 @@ class EntryWriter:
             elif settling := step.settling:
                 statistics = settling.pivot, settling.drift, settling.variance
                 reduced = tuple(step.cut.index(axis) for axis in among(step.cut, settling.axes))
-                arguments = [*map(context.storage, statistics), extent, str(reduced)]
+                arguments = [
+                    "end_round",
+                    tuple_of(map(context.storage, statistics)),
+                    extent,
+                    str(reduced),
+                ]
                 arguments += [context.dim(volume(settling.axes)), dtype_name(self.schedule.work)]
                 lines += wrapped("for extent in settle", arguments, ":", depth)
                 lines += indent(self.run_pass(step, "extent", depth + 1))

@@ -3,6 +3,7 @@
 import math
 import sys
 import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -33,10 +34,27 @@ def matmul(a: Array, b: Array, dtype: np.dtype[Any]) -> Any:
     return a.astype(F64) @ b.astype(F64)
 
 
-def sample_of(extent: tuple[int, ...], reduced: tuple[int, ...]) -> tuple[tuple[int, ...], float]:
-    """The start of `extent` along the reduced axes, and its share of the whole: about 1/64."""
-    sample, shrink = list(extent), 64
+def settle(
+    end_round: Callable[..., bool],
+    statistics: tuple[Array, Array, Array],
+    extent: tuple[int, ...],
+    reduced: tuple[int, ...],
+    count: int,
+    dtype: np.dtype[Any],
+) -> Iterator[tuple[int, ...]]:
+    """Find the mean, as pivot + drift, and the variance of data that is too large for one block.
+
+    Over each extent yielded, the caller adds up x - pivot in `drift` and its square in `variance`.
+    A sample places the pivot. `end_round` turns the sums into statistics or, while the pivot is far
+    from the mean, moves it, clears the sums and returns true.
+    """
+    covered, shrink = list(extent), 64
     for axis in reduced:
-        sample[axis] = -(-extent[axis] // shrink)
+        covered[axis] = -(-extent[axis] // shrink)
         shrink = max(shrink // max(extent[axis], 1), 1)
-    return tuple(sample), math.prod(sample) / max(math.prod(extent), 1)
+    for number in range(4):
+        yield tuple(covered)
+        seen = count * math.prod(covered) // max(math.prod(extent), 1)
+        if not end_round(*statistics, seen or 1, number == 0, number == 3, dtype):
+            return
+        covered = list(extent)

@@ -1,13 +1,12 @@
 """Reductions in the Numba target's loops. The order of every addition is fixed here."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic, register_jitable
 
-from normc_codegen.runtime.common import F64, sample_of
+from normc_codegen.runtime.common import F64
 from normc_codegen.runtime.compiling import compiled
 from normc_codegen.runtime.elementary import maximum, minimum, real, where
 from normc_codegen.runtime.memory import flat_view
@@ -112,39 +111,22 @@ def merge_parts(kind: int, total: Array, parts: Array, spans: Array) -> None:
             )
 
 
-def conclude_round(pivot: Array, drift: Array, variance: Array, count: float, round_: int) -> bool:
-    """`spread` over arrays, in place. Says whether the sums, now cleared, must be taken again."""
+def spread_each(
+    pivot: Array, drift: Array, variance: Array, count: int, is_sample: bool, is_last: bool
+) -> bool:
     pivots, drifts, variances = flat_view(pivot), flat_view(drift), flat_view(variance)
-    again = is_sample = round_ == 0
+    again = is_sample
     for i in lanes(len(pivots)):
         squares = where(is_sample, 0.0, variances[i])  # so that a sample always moves the pivot
-        better, drifts[i], new, far = spread(pivots[i], drifts[i], squares, count, round_ < 3)
+        better, drifts[i], new, far = spread(pivots[i], drifts[i], squares, count, not is_last)
         nearest = real(better)
         pivots[i], variances[i] = where(nearest * 0 == 0, nearest, pivots[i]), maximum(new, 0.0)
-        again |= lane_any(far) and round_ < 3
+        again |= lane_any(far) and not is_last
     for i in lanes(len(pivots) if again else 0):
         drifts[i] = variances[i] = 0
     return again
 
 
-def settle(
-    pivot: Array,
-    drift: Array,
-    variance: Array,
-    extent: tuple[int, ...],
-    reduced: tuple[int, ...],
-    count: int,
-    dtype: np.dtype[Any],
-) -> Iterator[tuple[int, ...]]:
-    """Find the mean, as pivot + drift, and the variance of data that is too large for one block.
-
-    Over each extent yielded, the caller adds up x - pivot in `drift` and its square in `variance`.
-    A sample places the pivot; a full round counts only if the pivot proves close to the mean.
-    """
-    covered, share = sample_of(extent, reduced)
-    for round_ in range(4):
-        yield covered
-        seen = float(count * share or 1)
-        if not compiled(conclude_round, dtype is F64)(pivot, drift, variance, seen, round_):
-            return
-        covered, share = extent, 1
+def end_round(*arguments: Any) -> bool:
+    """See `settle`. The last argument is the type that the loops compute in."""
+    return bool(compiled(spread_each, arguments[-1] is F64)(*arguments[:-1]))

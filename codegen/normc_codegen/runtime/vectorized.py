@@ -3,12 +3,12 @@
 import contextvars
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from normc_codegen.runtime.common import BOOL, F32, F64, sample_of
+from normc_codegen.runtime.common import BOOL, F32, F64
 from normc_ir.types import Array
 
 RUN = 4096  # BLAS does not sum pairwise, so longer sums are taken in runs
@@ -89,42 +89,28 @@ def off_center(mean: Any, variance: Any) -> Any:
     return np.count_nonzero(square > variance) and np.count_nonzero(square > 4 * variance)
 
 
-def move_pivot(pivot: Array, drift: Array, dtype: np.dtype[Any]) -> None:
-    """To the number of this type that is nearest the mean, if that is finite."""
-    nearest = (pivot + drift).astype(dtype)
-    move = np.where(np.isfinite(nearest), nearest - pivot, 0)
-    pivot += move
-    drift -= move
-
-
-def settle(
+def end_round(
     pivot: Array,
     drift: Array,
     variance: Array,
-    extent: tuple[int, ...],
-    reduced: tuple[int, ...],
     count: int,
-    dtype: np.dtype[Any],
-) -> Iterator[tuple[int, ...]]:
-    """Find the mean, as pivot + drift, and the variance of data that is too large for one block.
-
-    Over each extent yielded, the caller adds up x - pivot in `drift` and its square in `variance`.
-    A sample places the pivot; a full round counts only if the pivot proves close to the mean.
-    """
-    sample, share = sample_of(extent, reduced)
-    yield sample
-    drift /= count * share or 1
-    move_pivot(pivot, drift, dtype)
-    for _ in range(3):
+    is_sample: bool,
+    is_last: bool,
+    dtype: Any,
+) -> bool:
+    """See `settle`. The pivot always moves to the mean, so that the drift seldom needs a sweep."""
+    drift /= count
+    square = drift * drift
+    variance[...] = np.maximum(variance / count - square, 0)
+    nearest = (pivot + drift).astype(dtype)
+    move = np.where(np.isfinite(nearest), nearest - pivot, 0)
+    pivot += move
+    if is_sample or (not is_last and np.count_nonzero(square > 2 * variance)):
         drift[...] = variance[...] = 0
-        yield extent
-        drift /= count or 1
-        square = drift * drift
-        variance[...] = np.maximum(variance / (count or 1) - square, 0)
-        move_pivot(pivot, drift, dtype)
-        if not np.count_nonzero(square > 2 * variance):
-            break
-    drift[np.abs(drift) < 4 * np.finfo(dtype).eps * np.sqrt(variance)] = 0  # not worth a sweep
+        return True
+    drift -= move
+    drift[np.abs(drift) < 4 * np.finfo(dtype).eps * np.sqrt(variance)] = 0
+    return False
 
 
 def tiled(ufunc: np.ufunc, x: Array, row: Array, out: Array, axis: int = -2) -> None:
