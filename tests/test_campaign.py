@@ -10,7 +10,7 @@ def test_random_graphs(seed):
     check_graph(seed)
 
 
-@pytest.mark.parametrize("seed", range(14))
+@pytest.mark.parametrize("seed", [*range(14), 445])
 def test_random_graphs_in_numba(seed):
     check_graph(seed, "numba")
 

@@ -173,7 +173,8 @@ class Nest:
         """
         inner = [sweep for sweep in self.sweeps if sweep.depth == len(self.outer)]
         first, last = inner[0], inner[-1]
-        if self.run or not self.outer or not first.keeps or first.space != last.space:
+        has_rows = self.outer and without(first.space, self.outer) and first.space == last.space
+        if self.run or not has_rows or not first.keeps:
             return None
         is_per_row = all(
             v.axes == (self.outer if v.op in REDUCTIONS else first.space) for v in first.keeps
