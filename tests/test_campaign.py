@@ -5,7 +5,7 @@ import pytest
 from campaign import check_graph, check_text
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", [*range(200), 19253])
 def test_random_graphs(seed):
     check_graph(seed)
 

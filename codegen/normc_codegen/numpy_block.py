@@ -42,7 +42,7 @@ def _along_rows(
         return call("row_sum", x, *([weights] if weights else []), *count)
     weights = weights or Expression(f"ONES[:{length}]")
     if shared and is_at_most(length, _SHORT_ROW):
-        return call("row_dot", x, weights)
+        return operator("@", x, weights)
     return call("np.vecdot", x, weights)
 
 

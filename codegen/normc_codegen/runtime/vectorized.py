@@ -134,11 +134,6 @@ def round_to(x: Any, dtype: np.dtype[Any]) -> Any:
         return x.astype(dtype).astype(x.dtype)
 
 
-def row_dot(x: Array, weights: Array) -> Any:
-    """`x @ weights`. The method starts faster, but beyond two axes it does not use BLAS."""
-    return x.dot(weights) if x.ndim <= 2 and x.size < 4096 else x @ weights
-
-
 def row_sum(x: Array, weights: Array | None = None, axes: int = 1) -> Any:
     """The sum of x, or of x * weights, over the last `axes` axes."""
     shape = x.shape
@@ -165,7 +160,7 @@ def row_sum(x: Array, weights: Array | None = None, axes: int = 1) -> Any:
 def column_sum(x: Array, axis: int, weights: Array | None = None) -> Any:
     """The sum of x over an outer axis. `weights` has that axis as its last."""
     if x.ndim == 2 and len(x) <= 256 and (weights is None or weights.ndim == 1):
-        return (ONES[: len(x)] if weights is None else weights).dot(x)
+        return (ONES[: len(x)] if weights is None else weights) @ x  # `dot` would hide 0 * inf
     lead, (n, *trail) = x.shape[:axis], x.shape[axis:]
     width = math.prod(trail)
     x = x.reshape(*lead, n, width)
