@@ -151,7 +151,11 @@ def test_check_catches_a_damaged_kernel(old, new):
     kernel = nc.compile(nc.trace(nc.layer_norm, ROWS, WIDTH))
     assert nc.check(kernel).ok
     assert old in kernel.source
-    source = kernel.source.replace(old, new).replace("np.empty", "np.zeros")
+    source = (
+        kernel.source.replace(old, new)
+        .replace("np.empty", "np.zeros")
+        .replace("= empty", "= np.zeros")
+    )
     report = nc.check(nc.Kernel(kernel.graph, "numpy", kernel.name, source))
     assert not report.ok
     assert "DISAGREES" in str(report)

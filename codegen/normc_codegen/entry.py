@@ -12,7 +12,7 @@ from normc_codegen.schedule import STARTS, Pass, Plan, Role, Schedule, Storage, 
 from normc_codegen.source import LINE_LENGTH, Namespace, indent, number, string, tuple_of, wrapped
 from normc_ir.preconditions import empty_axis_message, eps_inputs, nonempty_axes
 from normc_ir.printer import spell_elements
-from normc_ir.sizes import Dim, factor_of, symbols_of
+from normc_ir.sizes import Dim, Size, factor_of, symbols_of
 from normc_ir.types import DType
 
 _LONGEST_LISTED_CONSTANT = 1024
@@ -233,7 +233,7 @@ class EntryWriter:
         for out, output in zip(outs, schedule.outputs, strict=True):
             name, type = context.storage(output), output.type
             made = f"{context.shape(type.shape)}, {dtype_name(type.dtype)}"
-            fresh.append(f"{name} = np.empty({made})")
+            fresh.append(f"{name} = empty({made})")
             placed.append(f"{name} = new_array({', '.join([made, *map(context.storage, beside)])})")
             inputs: dict[str, list[str]] = {"may_be": [], "apart_from": []}
             for input in schedule.inputs:
@@ -251,7 +251,8 @@ class EntryWriter:
         lines = ["if out is not None:", *indent(given)]
         if isinstance(largest, int):
             return [*lines, "else:", *indent(fresh if largest < _LARGE else placed)]
-        is_small = f"elif {context.dim(largest)} < {_LARGE}:"
+        symbols, limit = context.dim(Size(1, symbols_of(largest))), -(-_LARGE // factor_of(largest))
+        is_small = f"elif {symbols} < {limit}:"
         return [*lines, is_small, *indent(fresh), "else:", *indent(placed)]
 
     def deliver(self, results: list[str], outs: list[str]) -> list[str]:

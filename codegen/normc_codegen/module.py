@@ -18,6 +18,7 @@ from normc_ir import arguments, layout
 _LINTERS_LINE_LENGTH = 88
 _EXTRAS = [
     Definition("base64", "import", "base64"),
+    Definition("empty", "import", "numpy:empty"),  # a small call feels the lookup in `np.empty`
     Definition("ml_dtypes", "import", "ml_dtypes"),
     Definition("BF16", "constant", "BF16 = np.dtype(ml_dtypes.bfloat16)", frozenset({"ml_dtypes"})),
 ]
