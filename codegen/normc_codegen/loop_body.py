@@ -47,10 +47,9 @@ class Job:
     def prefetch(self) -> None:
         """The processor's own prefetching keeps up with a plain copy, but not with sums."""
         frame = self.frame
-        if not (frame.lane and self.sweep is frame.nest.prefetching):
-            return
-        for value in self.scalars.values:
-            if value.op == "load" and frame.is_streamed(value.detail):
+        for value in self.scalars.values if frame.lane else ():
+            is_first_read = value.op == "load" and frame.nest.prefetcher.get(value) is self.sweep
+            if is_first_read and frame.is_streamed(value.detail):
                 # Past the last row lies the next block, which is also worth fetching.
                 rows = {frame.nest.outer[-1]: frame.row_ahead} if self.scalars.instead else {}
                 distance = _PREFETCH_BYTES * (1 if rows else 2)

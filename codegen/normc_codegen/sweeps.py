@@ -88,7 +88,9 @@ class Nest:
         large = [sweep for sweep in self.sweeps if sweep.space in step.spaces]
         needed = {value for sweep in large for value in self.needs(sweep)}
         self._loaded_by_large_sweeps = {value for value in needed - self.kept if value.op == "load"}
-        self.prefetching = self.ahead or next((sweep for sweep in large if sweep.reductions), None)
+        # For each value, the first sweep to read it. A pass without sums is as plain as a copy.
+        readers = reversed(large) if any(sweep.reductions for sweep in large) else ()
+        self.prefetcher = {value: sweep for sweep in readers for value in self.needs(sweep)}
 
     def _outer_axes(self) -> Axes:
         """The leading axes that all the work shares, and that every reduction in a block keeps."""
