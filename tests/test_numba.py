@@ -1,6 +1,7 @@
 """What is particular to the Numba target: threads, the cache, elementary functions."""
 
 import ctypes
+import itertools
 import mmap
 import os
 import platform
@@ -27,6 +28,8 @@ with numba.core.event.install_recorder("numba:compile") as recorder:
     y = layer_norm(x)
 print(hashlib.sha256(y).hexdigest(), bool(recorder.buffer))
 """
+
+EDGES = [np.nan, *(x * sign for x in (0.0, 0.5, 1, 1.5, 2, 3, np.inf) for sign in (1, -1))]
 
 
 def run(script, **environment):
@@ -91,6 +94,55 @@ def test_elementary_functions(function):
             np.testing.assert_allclose(
                 kernel(part), function(part.astype(float)).astype("f4"), rtol=4e-7, atol=2e-45
             )
+
+
+@pytest.mark.parametrize("function", [np.exp, np.log, np.tanh])
+def test_elementary_functions_in_float64(function):
+    rng = np.random.default_rng(0)
+    anywhere = rng.integers(0, 2**64, 100_000, np.uint64).view(np.float64)
+    spans = [rng.uniform(-size, size, 100_000) for size in (1e-5, 2, 25, 750)]
+    x = np.concatenate([anywhere, *spans, 1 + spans[0], EDGES, [5e-324, 709.78, 709.79, -745.1]])
+    with np.errstate(all="ignore"):
+        expected = function(x.astype(np.longdouble)).astype(np.float64)
+    got = nc.jit(lambda x: function(x), target="numba")(x)
+    np.testing.assert_allclose(got, expected, rtol=7e-16, atol=5e-324)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_elementary_sign_and_power_at_their_edges(dtype):
+    kernel = nc.jit(lambda x, y: (x**y, np.sign(x)), target="numba")
+    # A pair at a time, so that one that overflows sends no other through float64.
+    for pair in itertools.product([*EDGES, 2**23 + 1, -(2**24), 1e-40], repeat=2):
+        x, y = dtype(pair)[:, None]
+        with np.errstate(all="ignore"):
+            expected = np.power(np.longdouble(x), np.longdouble(y)).astype(dtype), np.sign(x)
+        for got, exact in zip(kernel(x, y), expected, strict=True):
+            np.testing.assert_allclose(got, exact, rtol=np.finfo(dtype).eps, err_msg=str(pair))
+            assert np.isnan(exact) or np.signbit(got) == np.signbit(exact), pair
+
+
+def test_elementary_power_is_rounded_once():
+    rng = np.random.default_rng(0)
+    x = np.exp(rng.uniform(-80, 80, 200_000)).astype(np.float32)
+    y = (rng.uniform(-80, 80, x.size) / np.log(x, dtype=float)).astype(np.float32)
+    kernel = nc.compile(nc.trace(lambda x, y: x**y, nc.f32["N"], nc.f32["N"]), "numba")
+    np.testing.assert_allclose(kernel(x, y), np.power(x, y, dtype=float), rtol=6e-8)
+
+
+def test_masks_and_zeros_cause_no_redo():
+    def program(x):
+        return np.exp(x), np.maximum(x, 0) ** 1.5
+
+    kernel = nc.compile(nc.trace(program, nc.f32["N"]), "numba")
+    results = kernel(np.float32([0, -1e4, -1e30, -np.inf]))
+    np.testing.assert_array_equal(results, [[1, 0, 0, 0], [0, 0, 0, 0]])
+    assert kernel.function.__globals__["machine_code_for"].cache_info().currsize == 1
+
+
+def test_an_exp_too_small_for_float32_still_counts():
+    product = nc.jit(lambda x, y: np.exp(x) * np.exp(y), target="numba")
+    for size in 90, 120, 700:
+        np.testing.assert_allclose(product(np.float32([-size]), np.float32([size])), 1, 1e-6)
 
 
 @pytest.mark.parametrize("dtype", [nc.f16, nc.bf16])

@@ -12,7 +12,19 @@ from normc_ir.node import OPS
 from normc_ir.types import DType, bf16, f16
 
 _LONGEST_INLINE = 60
-_ON_VECTORS = ("abs", "exp", "log", "logical_not", "maximum", "minimum", "sqrt", "tanh", "where")
+_ON_VECTORS = (
+    "abs",
+    "exp",
+    "log",
+    "logical_not",
+    "maximum",
+    "minimum",
+    "power",
+    "sign",
+    "sqrt",
+    "tanh",
+    "where",
+)
 
 
 def widened(stored: str, dtype: DType) -> Expression:

@@ -6,7 +6,16 @@ from normc_codegen.axes import among, estimate, volume, without
 from normc_codegen.entry import EntryWriter
 from normc_codegen.module import Emitted, Module
 from normc_codegen.numba_block import LoopWriter
-from normc_codegen.runtime import compiling, elementary, memory, passes, sums, threads, vectors
+from normc_codegen.runtime import (
+    compiling,
+    elementary,
+    memory,
+    passes,
+    sums,
+    threads,
+    transcendental,
+    vectors,
+)
 from normc_codegen.schedule import Pass, Role, Schedule, View
 from normc_codegen.source import LINE_LENGTH, indent, string, tuple_of, wrapped
 from normc_codegen.sweeps import Nest, fused_products
@@ -16,7 +25,9 @@ from normc_ir.types import bf16, f16, f32
 class _Emitter:
     def __init__(self, schedule: Schedule) -> None:
         self.module = Module(
-            schedule, [compiling, sums, threads, passes], for_loops=[vectors, memory, elementary]
+            schedule,
+            [compiling, sums, threads, passes],
+            for_loops=[vectors, memory, elementary, transcendental],
         )
         self.context = self.module.context
         self.schedule = schedule

@@ -1,14 +1,13 @@
 """Functions for the Numba target's loops. Each takes numbers and vectors alike."""
 
 import platform
-from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import intrinsic, overload, register_jitable
+from numba.extending import intrinsic, register_jitable
 
 from normc_codegen.runtime.vectors import (
     I32,
@@ -62,11 +61,11 @@ def each(context: Any, function: Any, *kinds: Any) -> Any:
         ]
         if not is_vector:
             return apply(builder, values)
-        results = cgutils.alloca_once(builder, context.get_value_type(result))
-        with cgutils.for_range(builder, I32(width())) as loop:
-            y = apply(builder, [builder.extract_element(x, loop.index) for x in values])
-            builder.store(builder.insert_element(builder.load(results), y, loop.index), results)
-        return builder.load(results)
+        results = context.get_value_type(result)(None)
+        for lane in map(I32, range(width())):  # unrolled: choosing a lane at run time is slow
+            y = apply(builder, [builder.extract_element(x, lane) for x in values])
+            results = builder.insert_element(results, y, lane)
+        return results
 
     return result(function, numba.types.StarArgTuple.from_types(kinds)), generate
 
@@ -83,15 +82,6 @@ def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @elementwise()
-def polynomial(builder: Any, x: Any, *coefficients: Any) -> Any:
-    """The constant term comes first."""
-    *others, total = coefficients
-    for coefficient in reversed(others):
-        total = fma(builder, total, x, coefficient)
-    return total
-
-
-@elementwise()
 def logical_not(builder: Any, x: Any) -> Any:
     return builder.not_(x)
 
@@ -104,6 +94,17 @@ def sqrt(builder: Any, x: Any) -> Any:
 @elementwise()
 def absolute(builder: Any, x: Any) -> Any:
     return call_llvm(builder, "fabs", x.type, x)
+
+
+@elementwise()
+def sign(builder: Any, x: Any) -> Any:
+    is_signed = builder.fcmp_ordered("!=", x, x.type(0))
+    return builder.select(is_signed, copysign(builder, x.type(1), x), absolute(builder, x))
+
+
+@elementwise()
+def floor(builder: Any, x: Any) -> Any:
+    return call_llvm(builder, "floor", x.type, x)
 
 
 @elementwise()
@@ -147,21 +148,6 @@ def call_avx512(builder: Any, name: str, result: Any, vectors: Any, before: Any,
     return builder.shuffle_vector(low, high, lane_numbers())
 
 
-@elementwise()
-def ldexp(builder: Any, x: Any, n: Any) -> Any:
-    """x * 2^n in float32, for a whole number n within ±250."""
-    if is_avx512(x):
-        usual_rounding = I32(4)
-        return call_avx512(builder, "scalef.ps", ir.FloatType(), [x, n], [], [usual_rounding])
-    integer = shaped_like(x, I32)
-    rounded = builder.bitcast(builder.fadd(n, n.type(1.5 * 2**23)), integer)  # n is in its low bits
-    biased = builder.sub(rounded, integer(0x4B400000 - 254))
-    half = builder.ashr(biased, integer(1))  # two factors, so that each is a normal number
-    for exponent in half, builder.sub(biased, half):
-        x = builder.fmul(x, builder.bitcast(builder.shl(exponent, integer(23)), x.type))
-    return x
-
-
 def half_type(value: Any) -> Any:
     if platform.machine() in ("x86_64", "AMD64") and "+f16c" not in cpu_features():
         raise TypeError("float16 in Numba needs a processor with F16C; use the NumPy target")
@@ -203,54 +189,3 @@ def to_bf16(value: Any) -> Any:
     bits = to_bits(x)
     nearest_even = bits + 0x7FFF + ((bits >> 16) & 1)
     return where(absolute(x) <= np.float32(np.inf), nearest_even >> 16, 0x7FC0)  # or NaN
-
-
-def approximates(exact: np.ufunc) -> Callable[[Any], Any]:
-    """Marks a formula for float32, which is faster than the C library. Float64 gets `exact`."""
-
-    def decorate(formula: Any) -> Any:
-        options = {"error_model": "numpy", "forceinline": True}
-
-        @overload(formula, jit_options=options)
-        def choose(x: Any) -> Any:
-            return formula if element(x) == numba.float32 else lambda x: each(exact, x)
-
-        return formula
-
-    return decorate
-
-
-@approximates(np.exp)
-def exp(x: Any) -> Any:
-    """Within 2 units in the last place."""
-    f = np.float32
-    x = minimum(maximum(x, f(-110)), f(100))  # both ends are out of range
-    n = fma(x, f(1.442695), f(1.5 * 2**23)) - f(1.5 * 2**23)  # the nearest whole number
-    r = fma(n, f(2.12194440e-4), fma(n, f(-0.693359375), x))
-    fitted = polynomial(r, f(0.166665201), f(0.0416683943), f(0.00836878062), f(0.00138144648))
-    return ldexp(polynomial(r, f(1), f(1), f(0.499999934), fitted), n)
-
-
-@approximates(np.tanh)
-def tanh(x: Any) -> Any:
-    f = np.float32
-    size = minimum(absolute(x), f(10))
-    s = size * size
-    series = polynomial(s, f(-1 / 3), f(2 / 15), f(-17 / 315), f(62 / 2835), f(-0.00886))
-    far = f(1) - f(2) / (exp(size + size) + f(1))
-    return copysign(where(size < f(0.35), fma(size * s, series, size), far), x)
-
-
-@approximates(np.log)
-def log(x: Any) -> Any:
-    f = np.float32
-    is_tiny = x < f(2.0**-126)
-    bits = to_bits(x * where(is_tiny, f(2.0**24), f(1)))
-    n = (bits - 0x3F3504F3) >> 23  # so that x / 2^n is within a factor √2 of 1
-    m = from_bits(bits - (n << 23))
-    t = (m - f(1)) / (m + f(1))
-    s = t * t
-    series = t * polynomial(s, f(2), f(2 / 3), f(2 / 5), f(2 / 7), f(2 / 9))
-    result = fma(to_f32(n) - where(is_tiny, f(24), f(0)), f(0.6931472), series)
-    special = where(x == f(0), f(-np.inf), where(x > f(0), x, f(np.nan)))
-    return where((x > f(0)) & (x < f(np.inf)), result, special)
