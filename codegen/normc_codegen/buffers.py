@@ -52,6 +52,8 @@ def assign_buffers(step: Pass) -> dict[Value, Buffer]:
     for value in step.values:
         if _fills_buffer(value, spaces):
             dying = [x for x in _reads(value) if x in chain_of and last_read[x] == time[value]]
+            if value.op == "sign":  # in place, NumPy's loop for it is ten times slower
+                dying = []
             if not dying:
                 chains.append(Buffer(value.space))
             chain_of[value] = chain_of[dying[0]] if dying else chains[-1]

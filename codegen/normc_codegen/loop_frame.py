@@ -121,7 +121,9 @@ class Frame:
     @contextmanager
     def innermost(self, axes: Axes, span: str = "") -> Iterator[None]:
         """The loop over `axes` as one, a vector at a time unless it is very short."""
-        index, is_short = self._variable(axes[-1]), is_at_most(volume(axes), _UNROLLED)
+        # A long body is not unrolled, and then even a vector that is mostly masked is faster.
+        is_short = is_at_most(volume(axes), 1 if self.nest.is_transcendental else _UNROLLED)
+        index = self._variable(axes[-1])
         span = span or self._span(*axes)
         self.lane = "" if is_short else index
         is_even = factor_of(volume(axes)) % WIDEST == 0 and not among(axes, self.step.cut)

@@ -46,17 +46,18 @@ class Total:
         return self.frame.slot(self.value, f"{self.name}_wide", self.columns, "np.float64")
 
     @property
-    def run_axis(self) -> Axis | None:
-        """The axis along which a sum down columns is taken in short runs, if any."""
+    def down_axis(self) -> Axis | None:
+        """The axis of the rows, for a total down columns."""
         summed = without(self.value.space, self.columns)
-        if (
-            self.along_rows
-            or self.op != "sum"
-            or not summed
-            or self.frame.context.schedule.work == f64
-        ):
+        if self.along_rows or not summed:
             return None
         return None if among(self._below(summed[-1]), self.frame.nest.outer) else summed[-1]
+
+    @property
+    def run_axis(self) -> Axis | None:
+        """The axis along which a float32 sum down columns is taken in short runs, if any."""
+        is_narrow_sum = self.op == "sum" and self.frame.context.schedule.work != f64
+        return self.down_axis if is_narrow_sum else None
 
     def _below(self, axis: Axis) -> Axes:
         return self.value.space[self.value.space.index(axis) + 1 :]

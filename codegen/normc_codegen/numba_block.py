@@ -152,12 +152,12 @@ class LoopWriter:
             frame.line(f"{frame.slot(moments, 'pivot', moments.axes)} = {pivot}")
 
     def is_worth_jamming(self, jobs: list[Job], axes: Axes) -> bool:
-        """Whether the sweep only sums down columns, and so is held up by storing its totals."""
+        """Whether the sweep only reduces down columns, and so is held up by storing its totals."""
         sweep, totals = jobs[0].sweep, jobs[0].totals
         return (
             len(axes) == 2 + self.frame.joined
             and len(sweep.keeps) + len(sweep.writes) == len(sweep.reductions)
-            and all(total.run_axis is axes[0] for total in totals)
+            and all(total.down_axis is axes[0] for total in totals)
             and axes[0] not in self.nest.outer
             and not is_at_most(axes[0].size, COLUMN_RUN - 1)
         )

@@ -287,9 +287,7 @@ class BlockWriter:
                     other,
                     out,
                 )
-            if other != out:
-                self.lines.append(f"{out}[...] = {other}")
-            text = f"np.copyto({out}, {chosen}, where={condition})"
+            text = call("where_into", condition, chosen, other, out).text
         elif op in ("number", "round"):
             text = f"{out}[...] = {operands[0] if op == 'number' else self.expression(value).text}"
         elif symbol and inputs[0].axes == value.axes:

@@ -128,6 +128,26 @@ def tiled(ufunc: np.ufunc, x: Array, row: Array, out: Array, axis: int = -2) -> 
     ufunc(x[..., rest:].reshape(shape), tile, out[..., rest:].reshape(shape))
 
 
+def where_into(condition: Any, chosen: Any, other: Any, out: Array) -> None:
+    """`out[...] = np.where(condition, chosen, other)`. Only `other` may be `out` itself.
+
+    NumPy branches on each element, so for an irregular mask arithmetic on bits is ten times faster.
+    """
+    if out.size < 4096 or 64 * np.count_nonzero(condition) < np.size(condition):
+        if other is not out:
+            out[...] = other
+        np.copyto(out, chosen, where=condition)
+        return
+    integer = f"i{out.itemsize}"
+    chosen, other, bits = (np.asarray(x, out.dtype).view(integer) for x in (chosen, other, out))
+    if other.ndim or other:
+        np.bitwise_xor(chosen, other, out=bits)
+        bits *= np.logical_not(condition)
+        bits ^= chosen
+    else:
+        np.multiply(chosen, condition, out=bits)
+
+
 def round_to(x: Any, dtype: np.dtype[Any]) -> Any:
     """An explicit cast, after which the work goes on in the type of x."""
     with np.errstate(all="ignore"):

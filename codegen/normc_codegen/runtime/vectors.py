@@ -80,7 +80,15 @@ def lane_numbers() -> Any:
 
 
 def live_lanes(builder: Any, count: Any) -> Any:
-    return builder.icmp_signed("<", lane_numbers(), splat(builder, builder.trunc(count, I32)))
+    """A mask of the first `count` lanes, which LLVM cannot foresee.
+
+    In lanes that it knows to be dead it computes with junk, which may raise a flag.
+    """
+    with builder.goto_entry_block():
+        hidden_zero = builder.asm(ir.FunctionType(I32, [I32]), "", "=r,0", [I32(0)], False)
+        hidden_zero.attributes.add("readnone")
+    count = builder.add(builder.trunc(count, I32), hidden_zero)
+    return builder.icmp_signed("<", lane_numbers(), splat(builder, count))
 
 
 def call_llvm(builder: Any, name: str, result: Any, *operands: Any) -> Any:
