@@ -222,3 +222,23 @@ def test_a_value_equals_its_own_minimum(formula, axis, target):
 
     for shape in (600, 2, 300), (4000, 12, 4):
         assert np.all(nc.jit(program, target=target)(normal(*shape)).min(axis) == 0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda m, x, y: np.where(m, x, y),
+        lambda m, x, y: np.where(m, x, 0),
+        lambda m, x, y: np.where(m, 0, -x),
+        lambda m, x, y: np.where(m, -x, -y),
+        lambda m, x, y: np.where(m, 2, x),
+    ],
+)
+def test_where_with_sparse_and_irregular_masks(program, dtype):
+    rng, jitted = np.random.default_rng(0), nc.jit(program)
+    x, y = rng.choice(dtype([1.5, -3, 0, np.inf, np.nan]), (2, 90, 100))
+    for shape in x.shape, (100,), (90, 1):
+        for share in 0.01, 0.5, 1:
+            mask = rng.random(shape) < share
+            np.testing.assert_array_equal(jitted(mask, x, y), program(mask, x, y), strict=True)

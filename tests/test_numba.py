@@ -206,7 +206,21 @@ def test_lanes_past_the_end_of_a_row_cause_no_redo():
     assert kernel.function.__globals__["machine_code_for"].cache_info().currsize == 1
 
 
-@pytest.mark.parametrize("width", [64, 75, 8192])
+@pytest.mark.parametrize("width", [5, 37])
+def test_masked_lanes_of_a_literal_length_cause_no_redo(width):
+    def pooled(x, g):
+        return np.mean(np.maximum(x, 1e-3) ** (2 + abs(g)), 0) / abs(x).max(0)
+
+    graph = nc.vjp(nc.trace(pooled, nc.f32[100, width], nc.f32[width]))
+    kernel, precisions = nc.compile(graph, "numba"), set()
+    names = kernel.function.__globals__
+    build = names["machine_code_for"]
+    names["machine_code_for"] = lambda f, wide, far: precisions.add(wide) or build(f, wide, far)
+    kernel(normal(100, width), normal(width), normal(width))
+    assert precisions == {False}
+
+
+@pytest.mark.parametrize("width", [8, 64, 75, 8192])
 def test_results_that_bypass_the_cache_have_the_same_bits(width):
     graph = nc.trace(nc.layer_norm, nc.f32["N", width], nc.f32[width])
     usual, bypassing = nc.compile(graph, "numba"), nc.compile(graph, "numba")

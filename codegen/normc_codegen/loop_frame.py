@@ -6,13 +6,11 @@ from typing import NamedTuple
 
 from normc_codegen.axes import Axes, Axis, among, is_at_most, union, volume
 from normc_codegen.entry import Context, Parameters
-from normc_codegen.runtime.vectors import WIDEST
+from normc_codegen.runtime.vectors import NARROW, WIDEST
 from normc_codegen.schedule import Pass, Value, View
 from normc_codegen.source import Expression, Namespace, call, indent, number, tuple_of, wrapped
 from normc_codegen.sweeps import Nest
 from normc_ir.sizes import factor_of
-
-_UNROLLED = 8  # LLVM unrolls an innermost loop this short, and vectorizes the one around it
 
 
 class Tile(NamedTuple):
@@ -120,15 +118,11 @@ class Frame:
 
     @contextmanager
     def innermost(self, axes: Axes, span: str = "") -> Iterator[None]:
-        """The loop over `axes` as one, a vector at a time unless it is very short."""
-        # A long body is not unrolled, and then even a vector that is mostly masked is faster.
-        is_short = is_at_most(volume(axes), 1 if self.nest.is_transcendental else _UNROLLED)
-        index = self._variable(axes[-1])
-        span = span or self._span(*axes)
-        self.lane = "" if is_short else index
-        is_even = factor_of(volume(axes)) % WIDEST == 0 and not among(axes, self.step.cut)
-        self.has_short_vector = not (is_short or is_even)
-        with self.block(f"for {index} in {'range' if is_short else 'lanes'}({span}):"):
+        """The loop over `axes` as one, a vector at a time."""
+        self.lane, size = self._variable(axes[-1]), volume(axes)
+        is_whole_vectors = size in NARROW or factor_of(size) % WIDEST == 0
+        self.has_short_vector = not is_whole_vectors or bool(among(axes, self.step.cut))
+        with self.block(f"for {self.lane} in lanes({span or self._span(*axes)}):"):
             yield
         self.lane, self.has_short_vector = "", False
 

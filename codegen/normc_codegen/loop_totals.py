@@ -30,7 +30,6 @@ class Total:
         )
         self.is_gathered = is_split or not (self.is_direct or self.is_accumulated)
         self.so_far = ""
-        self.is_vector = False  # whether `so_far` has a share in each lane
 
     @property
     def result(self) -> str:
@@ -104,14 +103,13 @@ class Total:
         self.add(Expression(term))
 
     def add(self, *factors: Expression) -> None:
-        self.is_vector = bool(self.frame.lane)
         if self.so_far:
             self._merge(self.so_far, *factors)
         else:
             self._merge(self._run(self.run_axis) if self.run_axis else self.gathered, *factors)
 
     def close_row(self) -> None:
-        row = f"lane_{self.op}({self.so_far})" if self.is_vector else self.so_far
+        row = f"lane_{self.op}({self.so_far})"
         if self.is_direct:
             self.frame.line(f"{self.result} = {row}")
         elif self.along_rows:

@@ -16,8 +16,7 @@ from normc_ir.types import DType, bool_
 
 STATISTICS = ("pivot", "drift", "variance")
 _VECTOR = 32  # an innermost loop shorter than this hardly vectorizes
-_TRANSCENDENTAL = {"exp": 16, "log": 16, "tanh": 24, "power": 64}
-_COSTS = _TRANSCENDENTAL | {"sqrt": 4, "divide": 4}
+_COSTS = {"exp": 16, "log": 16, "tanh": 24, "power": 64, "sqrt": 4, "divide": 4}
 _CACHED_ROW = 8192  # elements
 _WORTH_KEEPING = 24  # the cost above which a large value is kept rather than computed again
 
@@ -82,9 +81,6 @@ class Nest:
         self.run = _joined_run(step)
         accumulated = {write.value for write in step.accumulations}
         self.kept = {v for v in step.values if v.op in REDUCTIONS and v not in accumulated}
-        self.is_transcendental = any(
-            value.op in _TRANSCENDENTAL and value.axes in step.spaces for value in step.values
-        )
         self.outer = self._outer_axes()
         self._keep_values(work)
         self.sweeps = self._group()

@@ -11,6 +11,7 @@ from numba.extending import intrinsic, register_jitable
 
 from normc_codegen.runtime.vectors import (
     I32,
+    WIDEST,
     Vector,
     call_llvm,
     cpu_features,
@@ -19,12 +20,12 @@ from normc_codegen.runtime.vectors import (
     halves,
     lane_numbers,
     shaped_like,
-    width,
+    typed_like,
 )
 
 
 def conversion(value: Any, dtype: Any) -> Any:
-    kind = Vector(dtype) if isinstance(value, Vector) else dtype
+    kind = typed_like([value], dtype)
     return kind(kind), lambda context, builder, signature, operands: operands[0]
 
 
@@ -48,21 +49,20 @@ def real(context: Any, value: Any) -> Any:
 def each(context: Any, function: Any, *kinds: Any) -> Any:
     """Apply a function that has no vector form, one lane at a time."""
     scalar = function.get_call_type(context, tuple(map(element, kinds)), {})
-    is_vector = any(isinstance(kind, Vector) for kind in kinds)
-    result = Vector(scalar.return_type) if is_vector else scalar.return_type
+    result = typed_like(kinds, scalar.return_type)
 
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
         apply = context.get_function(function, scalar)
         values = [
-            context.cast(builder, x, kind, Vector(dtype) if is_vector else dtype)
+            context.cast(builder, x, kind, typed_like(kinds, dtype))
             for x, kind, dtype in zip(
                 cgutils.unpack_tuple(builder, operands[1]), kinds, scalar.args, strict=True
             )
         ]
-        if not is_vector:
+        if not isinstance(result, Vector):
             return apply(builder, values)
         results = context.get_value_type(result)(None)
-        for lane in map(I32, range(width())):  # unrolled: choosing a lane at run time is slow
+        for lane in map(I32, range(result.width)):  # unrolled: choosing a lane at run time is slow
             y = apply(builder, [builder.extract_element(x, lane) for x in values])
             results = builder.insert_element(results, y, lane)
         return results
@@ -136,7 +136,8 @@ def from_bits(builder: Any, bits: Any) -> Any:
 
 
 def is_avx512(value: Any) -> bool:
-    return isinstance(value.type, ir.VectorType) and "+avx512f" in cpu_features()
+    """Whether it fills two registers of 512 bits."""
+    return getattr(value.type, "count", 1) == WIDEST
 
 
 def call_avx512(builder: Any, name: str, result: Any, vectors: Any, before: Any, after: Any) -> Any:
@@ -145,7 +146,7 @@ def call_avx512(builder: Any, name: str, result: Any, vectors: Any, before: Any,
     name, rest = f"x86.avx512.mask.{name}.512", [*before, kind(None), every_lane, *after]
     registers = zip(*(halves(builder, vector) for vector in vectors), strict=True)
     low, high = (call_llvm(builder, name, kind, *operands, *rest) for operands in registers)
-    return builder.shuffle_vector(low, high, lane_numbers())
+    return builder.shuffle_vector(low, high, lane_numbers(WIDEST))
 
 
 def half_type(value: Any) -> Any:

@@ -20,7 +20,6 @@ from normc_codegen.runtime.vectors import (
     lane_numbers,
     live_lanes,
     splat,
-    width,
 )
 
 LINE = 64  # bytes in a cache line
@@ -41,22 +40,24 @@ class Elements:
         )
         self.stride = cgutils.unpack_tuple(builder, array.strides)[-1]
         self.itemsize = context.get_abi_sizeof(self.first.type.pointee)
-        self.stored = ir.VectorType(self.first.type.pointee, width())
+        self.width = last_of(kinds[1]).width
+        self.stored = ir.VectorType(self.first.type.pointee, self.width)
         self.pointer = builder.bitcast(self.first, self.stored.as_pointer())
-        self.is_plain = builder.icmp_signed("==", self.count, I64(width()))
+        self.is_plain = builder.icmp_signed("==", self.count, I64(self.width))
         if self.kind.layout != "C":
             is_dense = builder.icmp_signed("==", self.stride, I64(self.itemsize))
             self.is_plain = builder.and_(self.is_plain, is_dense)
 
     def masked(self, dense: str, strided: str) -> tuple[str, Any, Any, Any]:
         """For a short or strided access: LLVM's intrinsic, its pointers, alignment and mask."""
-        builder, mask = self.builder, live_lanes(self.builder, self.count)
+        builder, width = self.builder, self.width
+        mask = live_lanes(builder, self.count, width)
         if self.kind.layout == "C":
             return f"masked.{dense}", self.pointer, I32(1), mask
-        steps = builder.zext(lane_numbers(), ir.VectorType(I64, width()))
-        first = splat(builder, builder.ptrtoint(self.first, I64))
-        places = builder.add(first, builder.mul(steps, splat(builder, self.stride)))
-        pointers = builder.inttoptr(places, ir.VectorType(self.first.type, width()))
+        steps = builder.zext(lane_numbers(width), ir.VectorType(I64, width))
+        first = splat(builder, builder.ptrtoint(self.first, I64), width)
+        places = builder.add(first, builder.mul(steps, splat(builder, self.stride, width)))
+        pointers = builder.inttoptr(places, ir.VectorType(self.first.type, width))
         return f"masked.{strided}", pointers, I32(1), mask
 
     def load(self) -> Any:
@@ -64,7 +65,7 @@ class Elements:
 
         def load_some() -> Any:
             name, *where = self.masked("load", "gather")
-            filler = splat(builder, builder.load(self.first, align=1))
+            filler = splat(builder, builder.load(self.first, align=1), self.width)
             return call_llvm(builder, name, self.stored, *where, filler)
 
         whole = functools.partial(builder.load, self.pointer, align=1)
@@ -83,25 +84,29 @@ class Elements:
                 call_llvm(builder, name, ir.VoidType(), value, *where)
 
 
-def ends_in_lanes(array: Any, index: Any) -> bool:
-    last = index[-1] if isinstance(index, numba.types.BaseTuple) and len(index) else index
-    return isinstance(array, numba.types.Array) and isinstance(last, Lanes)
+def last_of(index: Any) -> Any:
+    return index[-1] if isinstance(index, numba.types.BaseTuple) and len(index) else index
+
+
+def vector_at(array: Any, index: Any) -> Any:
+    """The type of `array[index]`, or None unless the index ends in lanes."""
+    is_vector = isinstance(array, numba.types.Array) and isinstance(last_of(index), Lanes)
+    return Vector(array.dtype, last_of(index).width) if is_vector else None
 
 
 def getitem(array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
         return Elements(context, builder, signature.args, operands).load()
 
-    return (Vector(array.dtype)(array, index), generate) if ends_in_lanes(array, index) else None
+    return (vector(array, index), generate) if (vector := vector_at(array, index)) else None
 
 
 def setitem(array: Any, index: Any, value: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> None:
         Elements(context, builder, signature.args, operands).store(operands[2])
 
-    if not ends_in_lanes(array, index):
-        return None
-    return numba.void(array, index, Vector(array.dtype)), generate
+    vector = vector_at(array, index)
+    return (numba.void(array, index, vector), generate) if vector else None
 
 
 @intrinsic
@@ -116,7 +121,7 @@ def write_uncached(context: Any, array: Any, index: Any, value: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> None:
         place = Elements(context, builder, signature.args, operands)
-        alignment = min(LINE, width() * place.itemsize)
+        alignment = min(LINE, place.width * place.itemsize)
         # In two parts, so that LLVM sees that the test is the same all along a row.
         offset = builder.mul(place.start, I64(place.itemsize))
         skew = builder.urem(builder.or_(builder.ptrtoint(place.row, I64), offset), I64(alignment))
@@ -129,7 +134,7 @@ def write_uncached(context: Any, array: Any, index: Any, value: Any) -> Any:
             with usual:
                 place.store(operands[2])
 
-    return numba.void(array, index, Vector(array.dtype)), generate
+    return numba.void(array, index, vector_at(array, index)), generate
 
 
 @intrinsic
@@ -138,7 +143,7 @@ def prefetch(context: Any, array: Any, index: Any, beyond: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> None:
         place = Elements(context, builder, signature.args, operands)
-        for offset in range(0, width() * place.itemsize, LINE):
+        for offset in range(0, place.width * place.itemsize, LINE):
             distance = builder.add(operands[2], I64(offset))
             line = cgutils.pointer_add(builder, place.first, distance, cgutils.voidptr_t)
             call_llvm(builder, "prefetch", ir.VoidType(), line, I32(0), I32(3), I32(1))

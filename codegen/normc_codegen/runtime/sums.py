@@ -18,7 +18,6 @@ from normc_codegen.runtime.vectors import (
     halves,
     lanes,
     live_lanes,
-    width,
 )
 from normc_ir.types import Array
 
@@ -36,9 +35,9 @@ def within(context: Any, index: Any, new: Any, old: Any) -> Any:
         count = builder.extract_value(operands[0], 1)
         return either(
             builder,
-            builder.icmp_signed("==", count, I64(width())),
+            builder.icmp_signed("==", count, I64(index.width)),
             lambda: operands[1],
-            lambda: builder.select(live_lanes(builder, count), *operands[1:]),
+            lambda: builder.select(live_lanes(builder, count, index.width), *operands[1:]),
         )
 
     return new(index, new, new), generate

@@ -20,6 +20,7 @@ from normc_codegen.runtime.common import once_per_process
 I32 = ir.IntType(32)
 I64 = ir.IntType(64)
 WIDEST = 32  # lanes
+NARROW = (4, 8, 16)  # for rows that are known to be shorter
 
 
 @functools.cache
@@ -28,26 +29,31 @@ def cpu_features() -> str:
     return str(codegen.magic_tuple()[2])
 
 
-def width() -> int:
-    """The lanes in a vector. It spans two registers or more, so that sums do not wait on sums."""
-    return WIDEST if "+avx512f" in cpu_features() else WIDEST // 2
+def width_for(length: int) -> int:
+    """The lanes in a vector: two registers, so that sums do not wait on sums, or a short row."""
+    widest = WIDEST if "+avx512f" in cpu_features() else WIDEST // 2
+    return next((width for width in NARROW if length <= width), widest)
 
 
 @once_per_process
 class Vector(numba.types.Type):
     """One number per lane. Lanes past the end of a row repeat the first, so they raise no flag."""
 
-    def __init__(self, dtype: Any) -> None:
-        self.dtype = dtype
-        super().__init__(f"Vector({dtype})")
+    def __init__(self, dtype: Any, width: int) -> None:
+        self.dtype, self.width = dtype, width
+        super().__init__(f"Vector({dtype}, {width})")
 
     def unify(self, context: Any, other: Any) -> Any:
-        return Vector(context.unify_pairs(self.dtype, element(other)))
+        return Vector(context.unify_pairs(self.dtype, element(other)), self.width)
 
 
 @once_per_process
 class Lanes(numba.types.Type):
     """An index that stands for a vector's worth of elements: the first, and how many exist."""
+
+    def __init__(self, width: int) -> None:
+        self.width = width
+        super().__init__(f"Lanes({width})")
 
 
 @once_per_process
@@ -59,14 +65,19 @@ def element(kind: Any) -> Any:
     return kind.dtype if isinstance(kind, Vector) else numba.types.unliteral(kind)
 
 
+def typed_like(kinds: Any, dtype: Any) -> Any:
+    """The Numba type `dtype`, once for each lane if one of `kinds` is a vector."""
+    return next((Vector(dtype, kind.width) for kind in kinds if isinstance(kind, Vector)), dtype)
+
+
 def shaped_like(value: Any, kind: Any) -> Any:
     """The LLVM type `kind`, once for each lane if `value` is a vector."""
     return ir.VectorType(kind, value.type.count) if isinstance(value.type, ir.VectorType) else kind
 
 
-def splat(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(ir.VectorType(value.type, width())(None), value, I32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(I32, width())(None))
+def splat(builder: Any, value: Any, width: int) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, width)(None), value, I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(I32, width)(None))
 
 
 def halves(builder: Any, vector: Any) -> list[Any]:
@@ -75,11 +86,11 @@ def halves(builder: Any, vector: Any) -> list[Any]:
     return [builder.shuffle_vector(vector, vector, pick) for pick in picks]
 
 
-def lane_numbers() -> Any:
-    return ir.VectorType(I32, width())(list(range(width())))
+def lane_numbers(width: int) -> Any:
+    return ir.VectorType(I32, width)(list(range(width)))
 
 
-def live_lanes(builder: Any, count: Any) -> Any:
+def live_lanes(builder: Any, count: Any, width: int) -> Any:
     """A mask of the first `count` lanes, which LLVM cannot foresee.
 
     In lanes that it knows to be dead it computes with junk, which may raise a flag.
@@ -88,7 +99,7 @@ def live_lanes(builder: Any, count: Any) -> Any:
         hidden_zero = builder.asm(ir.FunctionType(I32, [I32]), "", "=r,0", [I32(0)], False)
         hidden_zero.attributes.add("readnone")
     count = builder.add(builder.trunc(count, I32), hidden_zero)
-    return builder.icmp_signed("<", lane_numbers(), splat(builder, count))
+    return builder.icmp_signed("<", lane_numbers(width), splat(builder, count, width))
 
 
 def call_llvm(builder: Any, name: str, result: Any, *operands: Any) -> Any:
@@ -114,7 +125,7 @@ def either(builder: Any, condition: Any, usual: Callable[[], Any], rare: Callabl
 
 def convert(context: Any, builder: Any, source: Any, target: Any, value: Any) -> Any:
     if not isinstance(source, Vector):
-        return splat(builder, context.cast(builder, value, source, target.dtype))
+        return splat(builder, context.cast(builder, value, source, target.dtype), target.width)
     kind, old, new = context.get_value_type(target), source.dtype, target.dtype
     widens = old == numba.boolean or old.bitwidth < new.bitwidth
     if isinstance(old, numba.types.Float):
@@ -150,8 +161,7 @@ def lane_by_lane(emit: Callable[..., Any], kinds: Any, result: Any = None) -> An
     common = next((t for t in (numba.float64, numba.float32) if t in dtypes), numba.int32)
     dtypes = [t if t == numba.boolean else common for t in dtypes]
     dtypes.insert(0, result or dtypes[-1])
-    if any(isinstance(kind, Vector) for kind in kinds):
-        dtypes = list(map(Vector, dtypes))
+    dtypes = [typed_like(kinds, dtype) for dtype in dtypes]
 
     def generate(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
         return emit(builder, *operands)
@@ -212,7 +222,7 @@ def define_operators() -> None:
         )
 
 
-@intrinsic
+@intrinsic(prefer_literal=True)
 def lanes(context: Any, *ends: Any) -> Any:
     """Like `range`, but each index stands for a vector of elements."""
 
@@ -222,12 +232,13 @@ def lanes(context: Any, *ends: Any) -> Any:
         return cgutils.pack_struct(builder, [position, start, stop])
 
     sizes = numba.types.StarArgUniTuple(numba.intp, len(ends))
-    return LaneIterator("lanes", Lanes("Lanes"))(sizes), generate
+    index = Lanes(width_for(getattr(ends[-1], "literal_value", WIDEST)))
+    return LaneIterator(f"lanes({index})", index)(sizes), generate
 
 
 def next_lanes(context: Any, builder: Any, signature: Any, operands: Any, result: Any) -> None:
     position, start, stop = cgutils.unpack_tuple(builder, operands[0], 3)
-    first, step = builder.load(position), I64(width())
+    first, step = builder.load(position), I64(signature.args[0].yield_type.width)
     left = builder.sub(stop, first)
     # Where a literal length is whole vectors, this lets LLVM drop the code for a short last one.
     is_even = cgutils.is_null(builder, builder.urem(builder.sub(stop, start), step))
@@ -249,7 +260,7 @@ def define_types() -> None:
     def represent(kind: type, spell: Callable[..., Any]) -> None:
         register_model(kind)(lambda dmm, it: models.PrimitiveModel(dmm, it, spell(dmm, it)))
 
-    represent(Vector, lambda dmm, it: ir.VectorType(dmm[it.dtype].get_value_type(), width()))
+    represent(Vector, lambda dmm, it: ir.VectorType(dmm[it.dtype].get_value_type(), it.width))
     represent(Lanes, lambda dmm, it: ir.LiteralStructType([I64, I64]))
     represent(LaneIterator, lambda dmm, it: ir.LiteralStructType([I64.as_pointer(), I64, I64]))
     for source in Vector, numba.types.Number, numba.types.Boolean:
