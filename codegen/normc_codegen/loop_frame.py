@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from normc_codegen.axes import Axes, Axis, among, is_at_most, union, volume
 from normc_codegen.entry import Context, Parameters
-from normc_codegen.runtime.vectors import NARROW, WIDEST
+from normc_codegen.runtime.vectors import WIDEST
 from normc_codegen.schedule import Pass, Value, View
 from normc_codegen.source import Expression, Namespace, call, indent, number, tuple_of, wrapped
 from normc_codegen.sweeps import Nest
@@ -119,9 +119,8 @@ class Frame:
     @contextmanager
     def innermost(self, axes: Axes, span: str = "") -> Iterator[None]:
         """The loop over `axes` as one, a vector at a time."""
-        self.lane, size = self._variable(axes[-1]), volume(axes)
-        is_whole_vectors = size in NARROW or factor_of(size) % WIDEST == 0
-        self.has_short_vector = not is_whole_vectors or bool(among(axes, self.step.cut))
+        is_even = factor_of(volume(axes)) % WIDEST == 0 and not among(axes, self.step.cut)
+        self.lane, self.has_short_vector = self._variable(axes[-1]), not is_even
         with self.block(f"for {self.lane} in lanes({span or self._span(*axes)}):"):
             yield
         self.lane, self.has_short_vector = "", False

@@ -20,7 +20,6 @@ from normc_codegen.runtime.common import once_per_process
 I32 = ir.IntType(32)
 I64 = ir.IntType(64)
 WIDEST = 32  # lanes
-NARROW = (4, 8, 16)  # for rows that are known to be shorter
 
 
 @functools.cache
@@ -32,7 +31,7 @@ def cpu_features() -> str:
 def width_for(length: int) -> int:
     """The lanes in a vector: two registers, so that sums do not wait on sums, or a short row."""
     widest = WIDEST if "+avx512f" in cpu_features() else WIDEST // 2
-    return next((width for width in NARROW if length <= width), widest)
+    return next((width for width in (4, 8, 16) if length <= width), widest)
 
 
 @once_per_process
