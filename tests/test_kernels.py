@@ -242,3 +242,11 @@ def test_where_with_sparse_and_irregular_masks(program, dtype):
         for share in 0.01, 0.5, 1:
             mask = rng.random(shape) < share
             np.testing.assert_array_equal(jitted(mask, x, y), program(mask, x, y), strict=True)
+
+
+@pytest.mark.parametrize("shape", [(0, 5), (1, 5), (3, 1), (70, 2), (9, 11, 48), (70, 49)])
+def test_extremes_of_short_rows(shape, target):
+    x = normal(*shape)
+    x.flat[::101] = np.nan
+    got = nc.jit(lambda x: (x.max(-1), x.min(-1)), target=target)(x)
+    np.testing.assert_array_equal(got, (x.max(-1), x.min(-1)), strict=True)

@@ -17,6 +17,7 @@ from normc_ir.node import OPS
 
 _SHORT_ROW = 256  # up to here one matrix product beats a dot product per row
 _TINY_ROW = 32  # below this, any sum along rows is slower than one down the columns
+_TURNED_ROW = 48  # up to here a maximum is faster on a transposed copy
 _LONGEST_INLINE = 48
 
 
@@ -232,6 +233,9 @@ class BlockWriter:
             return folded
         operands = [self.operand(x, value.space) for x in value.inputs]
         if op in REDUCTIONS:
+            length = volume(value.detail)
+            if value.detail == value.space[-1:] and length and is_at_most(length, _TURNED_ROW):
+                return call("reduce_short_rows", f"np.{op}imum", *operands)
             axes = [value.space.index(axis) - len(value.space) for axis in value.detail]
             axis = str(tuple(axes) if axes[1:] else axes[0])
             return call(f"{operands[0].atom}.{op}", axis, f"initial={number(STARTS[op]).text}")

@@ -8,7 +8,7 @@ from numba.extending import intrinsic, register_jitable
 
 from normc_codegen.runtime.common import F64
 from normc_codegen.runtime.compiling import compiled
-from normc_codegen.runtime.elementary import maximum, minimum, real, where
+from normc_codegen.runtime.elementary import logical_not, maximum, minimum, real, where
 from normc_codegen.runtime.memory import flat_view
 from normc_codegen.runtime.vectors import (
     I32,
@@ -61,18 +61,28 @@ def lane_sum(context: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def lane_max(context: Any, vector: Any) -> Any:
-    return fold_lanes(vector, maximum)
-
-
-@intrinsic
-def lane_min(context: Any, vector: Any) -> Any:
-    return fold_lanes(vector, minimum)
-
-
-@intrinsic
 def lane_any(context: Any, vector: Any) -> Any:
     return fold_lanes(vector, ir.IRBuilder.or_)
+
+
+@intrinsic
+def largest_number(context: Any, vector: Any) -> Any:
+    def larger(builder: Any, a: Any, b: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+    return fold_lanes(vector, larger)
+
+
+@register_jitable(forceinline=True)
+def lane_max(vector: Any) -> Any:
+    """One test for NaN is much cheaper than one at each step."""
+    has_nan = lane_any(logical_not(vector <= np.float32(np.inf)))
+    return where(has_nan, np.float32(np.nan), largest_number(vector))
+
+
+@register_jitable(forceinline=True)
+def lane_min(vector: Any) -> Any:
+    return -lane_max(-vector)
 
 
 @register_jitable(error_model="numpy", forceinline=True)

@@ -154,6 +154,13 @@ def round_to(x: Any, dtype: np.dtype[Any]) -> Any:
         return x.astype(dtype).astype(x.dtype)
 
 
+def reduce_short_rows(ufunc: np.ufunc, x: Array) -> Any:
+    """NumPy's cost is per row, so many short rows are turned into a few long ones first."""
+    if x.size < 32 * x.shape[-1]:
+        return ufunc.reduce(x, -1)
+    return ufunc.reduce(x.reshape(-1, x.shape[-1]).T.copy()).reshape(x.shape[:-1])
+
+
 def row_sum(x: Array, weights: Array | None = None, axes: int = 1) -> Any:
     """The sum of x, or of x * weights, over the last `axes` axes."""
     shape = x.shape
