@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401 (it teaches NumPy the name "bfloat16")
@@ -11,6 +11,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
+import custom_norms
 import normc as nc
 import transformer_norms
 import vision_norms
@@ -168,6 +169,18 @@ PROGRAMS = {
 }
 
 
+def custom(formula):
+    def on_tensors(F, x, gamma):
+        return formula(sys.modules["torch"], x, gamma)
+
+    return Program(
+        lambda x, gamma: formula(np, x, gamma), formula, on_tensors, vectors(-1, "gamma")
+    )
+
+
+PROGRAMS |= {formula.__name__: custom(formula) for formula in custom_norms.SHAPES}
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
@@ -249,3 +262,5 @@ TRAINING = [
     }.items()
     for shape in shapes
 ]
+CUSTOM = [Case(formula.__name__, shape) for formula, shape in custom_norms.SHAPES.items()]
+CUSTOM_TRAINING = [replace(case, training=True) for case in CUSTOM]

@@ -27,6 +27,7 @@ _NUMPY = (
     [("kernel", ["textbook"]), ("kernel", ["torch"]), ("direct", ["textbook"])],
 )
 _PEERS = ["torch", "torch.compile", "JAX", "onnxruntime"]
+_CUSTOM = [*_PEERS[:3], "kernel", "numba"], [("kernel", ["torch"]), ("numba", _PEERS[:3])]
 SUITES = {
     "numba": Suite(cases.FORWARD + cases.VARIED, [*_PEERS, "copy", "numba"], [("numba", _PEERS)]),
     "numba-training": Suite(
@@ -34,6 +35,8 @@ SUITES = {
         [*_PEERS[:3], "numba", "numba pair"],
         [("numba", _PEERS[:3]), ("numba pair", _PEERS[:3])],
     ),
+    "custom": Suite(cases.CUSTOM, *_CUSTOM),
+    "custom-training": Suite(cases.CUSTOM_TRAINING, *_CUSTOM),
     "numpy": Suite(cases.FORWARD, *_NUMPY),
     "numpy-varied": Suite(cases.VARIED, *_NUMPY),
     "numpy-training": Suite(
