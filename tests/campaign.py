@@ -198,6 +198,8 @@ def main():
     parser.add_argument("end", type=int)
     parser.add_argument("--target", default="numpy")
     options = parser.parse_args()
+    if options.end <= options.first:
+        parser.error(f"end must be above first, got {options.end} and {options.first}")
     warnings.simplefilter("error", RuntimeWarning)
     failures = 0
     for seed in range(options.first, options.end):
