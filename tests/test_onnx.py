@@ -246,3 +246,13 @@ def test_the_layer_norms_of_a_real_model():
     )
     assert [norm.kind for norm in norms] == ["decomposed layer norm"] * 13
     assert all(norm.output.endswith("LayerNorm/Add_1_output_0") for norm in norms[:-1])
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_an_exported_maximum_keeps_a_nan(axis):
+    def extremes(x):
+        return x.max(axis), x.min(axis)
+
+    x = np.float32([[np.nan, 1, 2, 0], [1, np.nan, 2, 0], [1, 2, 3, np.inf], [1, 2, -np.inf, 0]])
+    model = export(nc.trace(extremes, nc.f32[4, 4]))
+    np.testing.assert_array_equal(in_onnxruntime(model, x), extremes(x))

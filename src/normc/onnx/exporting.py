@@ -91,6 +91,14 @@ class _Exporter:
             return self.constant(list(shape), np.int64)
         return self.op("Concat", *map(self.size, shape), axis=0)
 
+    def reduce(self, kind: str, x: str, axes: tuple[int, ...], dtype: DType) -> str:
+        result = self.op(REDUCTIONS[kind], x, listed := self.constant(axes, np.int64))
+        if kind not in ("max", "min"):
+            return result
+        # onnxruntime's ReduceMax and ReduceMin skip NaN, but its sum does not.
+        zero_or_nan = self.op("Min", self.op("Abs", x), self.constant(0, dtype.dtype))
+        return self.op("Add", result, self.op("ReduceSum", zero_or_nan, listed))
+
     def plan(self, node: Node) -> tuple[list[Node], Callable[..., str]]:
         """The values that a node needs, and a function from their names to its name."""
         op, params, dtype = node.op, node.params, _computed_in(node.dtype)
@@ -123,9 +131,7 @@ class _Exporter:
                 (ELEMENTWISE | {"correct": "Sub", "matmul": "MatMul"})[op.name], *names
             )
         if op.name in REDUCTIONS:
-            return operands, lambda x: self.op(
-                REDUCTIONS[op.name], x, self.constant(params["axes"], np.int64)
-            )
+            return operands, lambda x: self.reduce(op.name, x, params["axes"], dtype)
         spellings: dict[Any, Callable[..., str]] = {
             ops.square: lambda x: self.op("Mul", x, x),
             ops.not_equal: lambda a, b: self.op("Not", self.op("Equal", a, b)),
