@@ -48,8 +48,7 @@ class Job:
         """The processor's own prefetching keeps up with a plain copy, but not with sums."""
         frame = self.frame
         for value in self.scalars.values if frame.lane else ():
-            is_first_read = value.op == "load" and frame.nest.prefetcher.get(value) is self.sweep
-            if is_first_read and frame.is_streamed(value.detail):
+            if frame.nest.prefetcher.get(value) is self.sweep and frame.is_streamed(value.detail):
                 # Past the last row lies the next block, which is also worth fetching.
                 rows = {frame.nest.outer[-1]: frame.row_ahead} if self.scalars.instead else {}
                 distance = _PREFETCH_BYTES * (1 if rows else 2)

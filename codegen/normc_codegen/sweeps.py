@@ -86,11 +86,15 @@ class Nest:
         self.sweeps = self._group()
         self.ahead = self._sweep_to_run_ahead()
         large = [sweep for sweep in self.sweeps if sweep.space in step.spaces]
-        needed = {value for sweep in large for value in self.needs(sweep)}
-        self._loaded_by_large_sweeps = {value for value in needed - self.kept if value.op == "load"}
-        # For each value, the first sweep to read it. A pass without sums is as plain as a copy.
-        readers = reversed(large) if any(sweep.reductions for sweep in large) else ()
-        self.prefetcher = {value: sweep for sweep in readers for value in self.needs(sweep)}
+        first_reader = {
+            value: sweep
+            for sweep in reversed(large)
+            for value in self.needs(sweep)
+            if value.op == "load"
+        }
+        self._loaded_by_large_sweeps = first_reader.keys() - self.kept
+        # A pass without sums is as plain as a copy, and needs no prefetching.
+        self.prefetcher = first_reader if any(sweep.reductions for sweep in large) else {}
 
     def _outer_axes(self) -> Axes:
         """The leading axes that all the work shares, and that every reduction in a block keeps."""

@@ -31,10 +31,6 @@ EXPM1_SERIES = tuple(1 / math.factorial(k) for k in range(1, 14))
 LOG_SERIES = tuple(2 / k for k in range(1, 21, 2))
 
 
-def inlined(function: Any) -> Any:
-    return register_jitable(error_model="numpy", forceinline=True)(function)
-
-
 def in_float64(wide: Any) -> Callable[[Any], Any]:
     """Marks a formula for float32, and names the one that float64 gets instead."""
 
@@ -101,7 +97,7 @@ def mantissa_of(builder: Any, x: Any) -> Any:
     return builder.bitcast(builder.sub(builder.bitcast(x, bits.type), bits), x.type)
 
 
-@inlined
+@register_jitable(error_model="numpy", forceinline=True)
 def exp_parts(x: Any) -> Any:
     """In float64, the p and the whole number n for which exp(x) = (1 + p) * 2^n."""
     n = fma(x, 1.4426950408889634, 1.5 * 2**52) - 1.5 * 2**52
@@ -154,7 +150,7 @@ def log_from_parts(t: Any, n: Any) -> Any:
     return fma(n, f(0.6931472), t * polynomial(t * t, f(2), f(2 / 3), f(2 / 5), f(2 / 7), f(2 / 9)))
 
 
-@inlined
+@register_jitable(error_model="numpy", forceinline=True)
 def log(x: Any) -> Any:
     f = np.float32
     is_tiny = x < f(2.0**-126)
