@@ -1,4 +1,4 @@
-"""Norms that no framework has an op for. `xp` is numpy, jax.numpy or torch."""
+"""Norms as users write them, from primitives. `xp` is numpy, jax.numpy or torch."""
 
 EPS = 1e-5
 
