@@ -5,16 +5,14 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from normc.checking import Report, check
-from normc.functions import abs_ as abs
-from normc.functions import (
+from normc.functions.elementwise import abs_ as abs
+from normc.functions.elementwise import (
     add,
     astype,
-    broadcast_to,
     clip,
     divide,
     equal,
     exp,
-    expand_dims,
     greater,
     greater_equal,
     less,
@@ -24,31 +22,27 @@ from normc.functions import (
     logical_not,
     logical_or,
     logical_xor,
-    matmul,
     maximum,
-    mean,
     minimum,
     multiply,
     negative,
     not_equal,
     power,
-    reshape,
     rsqrt,
     sigmoid,
     sign,
     sqrt,
     square,
-    std,
     stop_gradient,
     subtract,
     tanh,
-    transpose,
-    var,
     where,
 )
-from normc.functions import max_ as max
-from normc.functions import min_ as min
-from normc.functions import sum_ as sum
+from normc.functions.reductions import matmul, mean, std, var
+from normc.functions.reductions import max_ as max
+from normc.functions.reductions import min_ as min
+from normc.functions.reductions import sum_ as sum
+from normc.functions.views import broadcast_to, expand_dims, reshape, transpose
 from normc.gradients import grad
 from normc.jitting import jit
 from normc.kernel import Kernel

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, cast
 import attrs
 import numpy as np
 
-from normc import functions
+from normc.functions import elementwise, reductions
 from normc.jitting import Jitted
 from normc.operands import as_float, as_node, integer, listed_axes, reduced_axes
 from normc.tensor import Tensor
@@ -200,8 +200,8 @@ def batch_norm_train_stats(
     y, axes = call.over_batch(gamma, beta, eps, channel_axis)
     wide = Tensor(call.x.retyped(promote(call.x.dtype, f32)))
     statistics = {
-        "mean": functions.mean(wide, call.nonempty(axes)),
-        "var": functions.var(wide, axes),
+        "mean": reductions.mean(wide, call.nonempty(axes)),
+        "var": reductions.var(wide, axes),
     }
     return y, *(Tensor(attrs.evolve(x.node, name=name)) for name, x in statistics.items())
 
@@ -224,5 +224,5 @@ def batch_norm_eval(
     centered = Tensor(call.x) - Tensor(call.along("mean", mean, axes, channels=True))
     dtype = centered.node.dtype
     variance = Tensor(call.along("var", var, axes, channels=True).retyped(dtype))
-    spread = functions.sqrt(functions.clip(variance, 0) + Tensor(call.eps(eps).retyped(dtype)))
+    spread = elementwise.sqrt(elementwise.clip(variance, 0) + Tensor(call.eps(eps).retyped(dtype)))
     return call.affine((centered / spread).node, gamma, beta, axes, channels=True)

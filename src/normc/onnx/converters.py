@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from normc import functions, programs
+from normc import programs
+from normc.functions import elementwise, views
 from normc.onnx.names import DTYPE_OF, ELEMENTWISE, REDUCTIONS
 from normc.operands import as_node, common_shape, listed_axes
 from normc.tensor import IMPLEMENTATIONS, Tensor
@@ -115,7 +116,7 @@ def _elementwise(name: str, function: Converter) -> None:
 for _ours, _theirs in (
     ELEMENTWISE | {"greater": "Greater", "greater_equal": "GreaterOrEqual"}
 ).items():
-    _elementwise(_theirs, getattr(functions, _ours, None) or IMPLEMENTATIONS[getattr(np, _ours)])
+    _elementwise(_theirs, getattr(elementwise, _ours, None) or IMPLEMENTATIONS[getattr(np, _ours)])
 for _theirs, _function in {
     "Sum": np.add,
     "Xor": np.logical_xor,
@@ -125,9 +126,9 @@ for _theirs, _function in {
 }.items():
     _elementwise(_theirs, IMPLEMENTATIONS[_function])
 converts("Identity")(lambda x: x)
-converts("Relu")(lambda x: functions.maximum(x, 0))
+converts("Relu")(lambda x: elementwise.maximum(x, 0))
 converts("Clip")(
-    lambda x, low=None, high=None, *, min=None, max=None: functions.clip(
+    lambda x, low=None, high=None, *, min=None, max=None: elementwise.clip(
         x, low, high, min=min, max=max
     )
 )
@@ -137,7 +138,9 @@ converts("Clip")(
 def _cast(x: Any, *, to: int, saturate: int = 1, round_mode: bytes = b"up") -> Any:
     if to in DTYPE_OF:
         return (
-            functions.astype(x, DTYPE_OF[to]) if isinstance(x, Tensor) else _tensor(x, DTYPE_OF[to])
+            elementwise.astype(x, DTYPE_OF[to])
+            if isinstance(x, Tensor)
+            else _tensor(x, DTYPE_OF[to])
         )
     if isinstance(x, Tensor):
         raise DTypeError(f"a tensor can be cast only to a float or bool, got type {to}")
@@ -265,7 +268,7 @@ def _layer_norm(
 ) -> Any:
     axes, stashed = _from_axis(x, axis), Tensor(x.node.retyped(DTYPE_OF.get(stash_type, f32)))
     y = programs.layer_norm(x, eps=epsilon, axis=axes) * scale
-    inverse = functions.rsqrt(stashed.var(axes, keepdims=True) + epsilon)
+    inverse = elementwise.rsqrt(stashed.var(axes, keepdims=True) + epsilon)
     return y if bias is None else y + bias, stashed.mean(axes, keepdims=True), inverse
 
 
@@ -294,7 +297,7 @@ def group_norm_18(
 ) -> Any:
     """Before opset 21, scale and bias are per group."""
     shape = num_groups, x.shape[1] // num_groups  # type: ignore[operator]
-    scale, bias = (functions.broadcast_to(p[:, None], shape).reshape(-1) for p in (scale, bias))
+    scale, bias = (views.broadcast_to(p[:, None], shape).reshape(-1) for p in (scale, bias))
     return _group_norm(x, scale, bias, num_groups=num_groups, epsilon=epsilon)
 
 
@@ -319,7 +322,7 @@ def _batch_norm(
     if not spatial:
         raise ArgumentError("spatial=0 is not supported")
     if not training_mode:  # as `batch_norm_eval`, but ONNX does not clamp the variance
-        y = (x - _per_channel(mean, x)) / functions.sqrt(_per_channel(var, x) + epsilon)
+        y = (x - _per_channel(mean, x)) / elementwise.sqrt(_per_channel(var, x) + epsilon)
         return _retyped(y * _per_channel(scale, x) + _per_channel(bias, x), x)
     y, *batch = programs.batch_norm_train_stats(x, scale, bias, eps=epsilon)
     # ONNX's momentum weights the old value, and it stores the biased variance.
@@ -332,8 +335,8 @@ def _lp_norm(x: Any, *, axis: int = -1, p: int = 2) -> Any:
     if p not in (1, 2):
         raise ArgumentError(f"p must be 1 or 2, got {p}")
     total = np.sum(abs(x) if p == 1 else x * x, axis, keepdims=True)
-    total = functions.where(total == 0, 1, total)  # there is no eps: zero stays zero
-    return x / (total if p == 1 else functions.sqrt(total))
+    total = elementwise.where(total == 0, 1, total)  # there is no eps: zero stays zero
+    return x / (total if p == 1 else elementwise.sqrt(total))
 
 
 @converts("MeanVarianceNormalization")
