@@ -7,7 +7,7 @@ import torch
 
 import normc as nc
 from normc.bounds import Box
-from normc.timing import seconds_per_call
+from normc.checking.timing import seconds_per_call
 
 EPS = 1e-5
 METHODS = ("tight", "intervals", "epsilon")

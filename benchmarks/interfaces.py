@@ -14,7 +14,7 @@ import normc as nc
 import normc.torch
 from cases import Case
 from normc.bounds import Box
-from normc.timing import seconds_per_call
+from normc.checking.timing import seconds_per_call
 
 LAYERS = {
     "layer": lambda shape: nc.layers.LayerNorm(shape[-1]),
@@ -70,7 +70,7 @@ def calls(case, layout, folder):
         return functools.partial(function, data, *groups, *map(convert, rest), **options)
 
     on_dask = through(program.function, da.from_array(x, name=False))()
-    as_tensor = normc.torch._as_tensor
+    as_tensor = normc.interop.torch._as_tensor
     return [
         functools.partial(program.textbook, np, x, *rest),
         through(program.function),

@@ -12,8 +12,8 @@ import torch
 
 import cases
 import normc as nc
+from normc.checking.timing import seconds_per_call
 from normc.cli import main as command
-from normc.timing import seconds_per_call
 
 TARGETS = ("numpy", "numba")
 

@@ -12,7 +12,7 @@ import numpy as np
 
 import cases
 from contestants import CONTESTANTS, as_list, reference
-from normc.timing import seconds_per_call
+from normc.checking.timing import seconds_per_call
 
 
 @dataclass(frozen=True)

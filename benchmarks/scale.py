@@ -9,8 +9,8 @@ import numpy as np
 
 import normc as nc
 from normc_codegen.numba_target import emit_numba
-from normc_codegen.numpy_target import emit_numpy
-from normc_codegen.scheduler import schedule
+from normc_codegen.schedule.scheduler import schedule
+from normc_codegen.targets.numpy.emitter import emit_numpy
 
 
 def shared(x, total):

@@ -3,7 +3,7 @@
 import numpy as np
 
 import normc as nc
-from normc.timing import seconds_per_call
+from normc.checking.timing import seconds_per_call
 
 
 def add_layer_norm(x, residual, gamma, beta):

@@ -21,11 +21,12 @@ import onnx
 import onnxruntime
 
 import normc as nc
-from normc import samples
-from normc.conditioning import conditioning, distance, tolerance
-from normc_codegen import numpy_target, scheduler
+from normc.checking import samples
+from normc.checking.conditioning import conditioning, distance, tolerance
+from normc_codegen.schedule import scheduler
+from normc_codegen.targets.numpy import emitter
 from normc_ir.interpreter import evaluate
-from normc_ir.parser import parse_type
+from normc_ir.text.parser import parse_type
 from random_graphs import random_graph
 from support import as_tuple
 
@@ -43,7 +44,7 @@ def small_blocks(row_limit):
     """Makes small arrays take the paths of large ones: many blocks, cut rows, accumulators."""
     with (
         mock.patch.multiple(scheduler, ROW_LIMIT=row_limit, _NOT_WORTH_CUTTING=row_limit // 2 - 1),
-        mock.patch.object(numpy_target, "BLOCK_BYTES", 32 * row_limit),
+        mock.patch.object(emitter, "BLOCK_BYTES", 32 * row_limit),
     ):
         yield
 

@@ -10,7 +10,7 @@ import masked_norms
 import normc as nc
 import transformer_norms
 import vision_norms
-from normc_ir.types import as_dtype
+from normc_ir.core.types import as_dtype
 from support import normal, rms, standardized
 
 

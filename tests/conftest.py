@@ -1,7 +1,7 @@
 import pytest
 
 from campaign import small_blocks
-from normc.kernel import TARGETS
+from normc.jit.kernel import TARGETS
 
 
 @pytest.fixture(autouse=True, scope="session")

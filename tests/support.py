@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import normc as nc
-from normc_ir.types import as_dtype
+from normc_ir.core.types import as_dtype
 
 
 def normal(*shape, dtype=np.float32, seed=0):

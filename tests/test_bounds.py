@@ -8,7 +8,7 @@ import lipschitz
 import normc as nc
 from catalog import CATALOG
 from normc.bounds import Box, epsilon, linear
-from normc.samples import sample_inputs
+from normc.checking.samples import sample_inputs
 from random_graphs import random_graph
 from support import normal
 from test_numerics import textbook_layer_norm

@@ -6,8 +6,8 @@ from dask.distributed import Client, LocalCluster
 
 import normc as nc
 from catalog import CATALOG
-from normc.samples import sample_inputs
-from normc_codegen.independence import independent_symbols
+from normc.checking.samples import sample_inputs
+from normc_codegen.schedule.independence import independent_symbols
 from random_graphs import random_graph
 from support import as_tuple, assert_accurate, double, normal, on, standardized
 from test_numerics import hard_data

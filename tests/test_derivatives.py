@@ -5,8 +5,8 @@ import torch
 import normc as nc
 import train_network
 from catalog import CATALOG
-from normc.samples import sample_inputs
-from normc_codegen.scheduler import schedule
+from normc.checking.samples import sample_inputs
+from normc_codegen.schedule.scheduler import schedule
 from random_graphs import random_graph
 from support import as_tuple, assert_accurate, double, normal, rms, standardized
 from test_numerics import hard_data, textbook_layer_norm

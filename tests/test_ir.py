@@ -7,7 +7,7 @@ import pytest
 import normc as nc
 from catalog import CATALOG
 from normc_ir import ops, passes
-from normc_ir.node import OPS, Family, constant, placeholder
+from normc_ir.core.node import OPS, Family, constant, placeholder
 from support import normal
 
 HEADER = "normc 1\ngraph f(x: f32[N, 4]) {\n"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import normc as nc
-from normc.jitting import MAX_KERNELS
+from normc.jit.jitted import MAX_KERNELS
 from support import normal
 
 SHIFT = 1.0

@@ -12,8 +12,8 @@ import pytest
 import normc as nc
 import transformer_norms
 from catalog import CATALOG
-from normc_ir.layout import in_c_order
-from normc_ir.node import placeholder
+from normc_ir.core.layout import in_c_order
+from normc_ir.core.node import placeholder
 from random_graphs import random_graph
 from support import normal
 

@@ -10,10 +10,10 @@ from onnx.backend.test.case.node import collect_testcases
 
 import normc as nc
 from catalog import CATALOG
+from normc.checking.samples import sample_inputs
 from normc.cli import main
 from normc.onnx import OnnxError, export, find_norms, load
-from normc.samples import sample_inputs
-from normc_ir.node import OPS
+from normc_ir.core.node import OPS
 from random_graphs import random_graph
 from support import as_tuple, assert_accurate, normal
 

@@ -1,11 +1,11 @@
 """Spell the innermost statements of a sweep: what it fetches early, adds up and stores."""
 
-from normc_codegen.axes import Axis
 from normc_codegen.loop_frame import Frame
 from normc_codegen.loop_totals import Total
 from normc_codegen.loop_values import Scalars, name_of, narrowed
-from normc_codegen.source import operator, tuple_of
+from normc_codegen.schedule.axes import Axis
 from normc_codegen.sweeps import Sweep
+from normc_codegen.targets.numpy.source import operator, tuple_of
 
 _PREFETCH_BYTES = 4096  # beyond the row ahead; twice as far in a sweep that only reads
 

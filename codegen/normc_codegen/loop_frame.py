@@ -4,13 +4,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
-from normc_codegen.axes import Axes, Axis, among, is_at_most, union, volume
-from normc_codegen.entry import Context, Parameters
 from normc_codegen.runtime.vectors import WIDEST
-from normc_codegen.schedule import Pass, Value, View
-from normc_codegen.source import Expression, Namespace, call, indent, number, tuple_of, wrapped
+from normc_codegen.schedule.axes import Axes, Axis, among, is_at_most, union, volume
+from normc_codegen.schedule.plan import Pass, Value, View
 from normc_codegen.sweeps import Nest
-from normc_ir.sizes import factor_of
+from normc_codegen.targets.numpy.entry import Context, Parameters
+from normc_codegen.targets.numpy.source import (
+    Expression,
+    Namespace,
+    call,
+    indent,
+    number,
+    tuple_of,
+    wrapped,
+)
+from normc_ir.core.sizes import factor_of
 
 
 class Tile(NamedTuple):

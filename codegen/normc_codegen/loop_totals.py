@@ -1,10 +1,10 @@
 """Spell a reduction inside a loop nest, so that it vectorizes and stays accurate."""
 
-from normc_codegen.axes import Axes, Axis, among, is_at_most, union, without
 from normc_codegen.loop_frame import Frame, literal
-from normc_codegen.schedule import STARTS, Value
-from normc_codegen.source import Expression, call, number, operator
-from normc_ir.types import f64
+from normc_codegen.schedule.axes import Axes, Axis, among, is_at_most, union, without
+from normc_codegen.schedule.plan import STARTS, Value
+from normc_codegen.targets.numpy.source import Expression, call, number, operator
+from normc_ir.core.types import f64
 
 RUN = 4096  # the most terms that a sum along a row takes before it moves to float64
 COLUMN_RUN = 64  # the same down a column, where no vector lanes share the terms

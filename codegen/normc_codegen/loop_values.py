@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from normc_codegen.axes import Axes, Axis, among, union
 from normc_codegen.loop_frame import Frame, literal
-from normc_codegen.schedule import Value
-from normc_codegen.source import Expression, call, operator
+from normc_codegen.schedule.axes import Axes, Axis, among, union
+from normc_codegen.schedule.plan import Value
 from normc_codegen.sweeps import STATISTICS, Sweep
-from normc_ir.node import OPS
-from normc_ir.types import DType, bf16, f16
+from normc_codegen.targets.numpy.source import Expression, call, operator
+from normc_ir.core.node import OPS
+from normc_ir.core.types import DType, bf16, f16
 
 _LONGEST_INLINE = 60
 _ON_VECTORS = (

@@ -1,16 +1,16 @@
 """Spell one block of a pass as a function of nested loops, for Numba."""
 
-from normc_codegen.axes import Axes, Axis, estimate, is_at_most, volume, without
-from normc_codegen.entry import Context
 from normc_codegen.loop_body import Job
 from normc_codegen.loop_frame import Frame
 from normc_codegen.loop_totals import COLUMN_RUN, RUN, Total
 from normc_codegen.loop_values import Scalars
-from normc_codegen.schedule import STARTS, Pass, Value
-from normc_codegen.source import Expression, indent, number, wrapped
+from normc_codegen.schedule.axes import Axes, Axis, estimate, is_at_most, volume, without
+from normc_codegen.schedule.plan import STARTS, Pass, Value
 from normc_codegen.sweeps import STATISTICS, Sweep
-from normc_ir.sizes import factor_of
-from normc_ir.types import f32
+from normc_codegen.targets.numpy.entry import Context
+from normc_codegen.targets.numpy.source import Expression, indent, number, wrapped
+from normc_ir.core.sizes import factor_of
+from normc_ir.core.types import f32
 
 _TILE = 3072  # elements; each stage covers this many before the next begins
 _JAMMED = 8  # rows

@@ -2,9 +2,6 @@
 
 import string as text
 
-from normc_codegen.axes import among, estimate, volume, without
-from normc_codegen.entry import EntryWriter
-from normc_codegen.module import Emitted, Module
 from normc_codegen.numba_block import LoopWriter
 from normc_codegen.runtime import (
     compiling,
@@ -16,10 +13,13 @@ from normc_codegen.runtime import (
     transcendental,
     vectors,
 )
-from normc_codegen.schedule import Pass, Role, Schedule, View
-from normc_codegen.source import LINE_LENGTH, indent, string, tuple_of, wrapped
+from normc_codegen.schedule.axes import among, estimate, volume, without
+from normc_codegen.schedule.plan import Pass, Role, Schedule, View
 from normc_codegen.sweeps import Nest, fused_products
-from normc_ir.types import bf16, f16, f32
+from normc_codegen.targets.numpy.entry import EntryWriter
+from normc_codegen.targets.numpy.module import Emitted, Module
+from normc_codegen.targets.numpy.source import LINE_LENGTH, indent, string, tuple_of, wrapped
+from normc_ir.core.types import bf16, f16, f32
 
 
 class _Emitter:

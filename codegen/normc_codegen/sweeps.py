@@ -9,10 +9,10 @@ from itertools import islice
 
 import attrs
 
-from normc_codegen.axes import Axes, among, estimate, is_at_most, union, volume, without
-from normc_codegen.schedule import REDUCTIONS, Pass, Schedule, Value, Write
-from normc_ir.graph import walk
-from normc_ir.types import DType, bool_
+from normc_codegen.schedule.axes import Axes, among, estimate, is_at_most, union, volume, without
+from normc_codegen.schedule.plan import REDUCTIONS, Pass, Schedule, Value, Write
+from normc_ir.core.graph import walk
+from normc_ir.core.types import DType, bool_
 
 STATISTICS = ("pivot", "drift", "variance")
 _VECTOR = 32  # an innermost loop shorter than this hardly vectorizes

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from normc_ir.arguments import argument, check_eps, size_of
-from normc_ir.errors import DTypeError, ShapeError, from_builtin
-from normc_ir.graph import Graph, walk
-from normc_ir.node import Node
-from normc_ir.passes import recognized_nodes
-from normc_ir.patterns import is_widening
-from normc_ir.preconditions import empty_axis_message, eps_inputs, nonempty_axes
-from normc_ir.printer import value_names
-from normc_ir.sizes import Shape, Size, resolve
-from normc_ir.types import Array
+from normc_ir.core.arguments import argument, check_eps, size_of
+from normc_ir.core.errors import DTypeError, ShapeError, from_builtin
+from normc_ir.core.graph import Graph, walk
+from normc_ir.core.node import Node
+from normc_ir.core.sizes import Shape, Size, resolve
+from normc_ir.core.types import Array
+from normc_ir.passes.patterns import is_widening
+from normc_ir.passes.preconditions import empty_axis_message, eps_inputs, nonempty_axes
+from normc_ir.passes.simplify import recognized_nodes
+from normc_ir.text.printer import value_names
 
 Sizes = Mapping[str, int]
 # Sees each value as it is computed and may replace it: (node, its operands, its value).

@@ -4,9 +4,24 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from normc.checking import Report, check
-from normc.functions.elementwise import abs_ as abs
-from normc.functions.elementwise import (
+import normc.interop  # noqa: F401 (it teaches jit about Dask's arrays)
+from normc.checking.compare import Report, check
+from normc.jit.gradients import grad
+from normc.jit.jitted import jit
+from normc.jit.kernel import Kernel
+from normc.jit.kernel import compile_graph as compile
+from normc.programs import (
+    batch_norm_eval,
+    batch_norm_train,
+    batch_norm_train_stats,
+    group_norm,
+    instance_norm,
+    l2_normalize,
+    layer_norm,
+    rms_norm,
+)
+from normc.tracing.functions.elementwise import abs_ as abs
+from normc.tracing.functions.elementwise import (
     add,
     astype,
     clip,
@@ -38,29 +53,14 @@ from normc.functions.elementwise import (
     tanh,
     where,
 )
-from normc.functions.reductions import matmul, mean, std, var
-from normc.functions.reductions import max_ as max
-from normc.functions.reductions import min_ as min
-from normc.functions.reductions import sum_ as sum
-from normc.functions.views import broadcast_to, expand_dims, reshape, transpose
-from normc.gradients import grad
-from normc.jitting import jit
-from normc.kernel import Kernel
-from normc.kernel import compile_graph as compile
-from normc.programs import (
-    batch_norm_eval,
-    batch_norm_train,
-    batch_norm_train_stats,
-    group_norm,
-    instance_norm,
-    l2_normalize,
-    layer_norm,
-    rms_norm,
-)
-from normc.tensor import Tensor
-from normc.tracing import trace
-from normc_ir.derivatives import jvp, vjp, vjp_pair
-from normc_ir.errors import (
+from normc.tracing.functions.reductions import matmul, mean, std, var
+from normc.tracing.functions.reductions import max_ as max
+from normc.tracing.functions.reductions import min_ as min
+from normc.tracing.functions.reductions import sum_ as sum
+from normc.tracing.functions.views import broadcast_to, expand_dims, reshape, transpose
+from normc.tracing.tensor import Tensor
+from normc.tracing.trace import trace
+from normc_ir.core.errors import (
     ArgumentError,
     AxisError,
     DTypeError,
@@ -71,12 +71,13 @@ from normc_ir.errors import (
     ShapeError,
     TraceError,
 )
-from normc_ir.graph import Graph
+from normc_ir.core.graph import Graph
+from normc_ir.core.sizes import Shape
+from normc_ir.core.types import TensorType, bf16, bool_, f16, f32, f64
 from normc_ir.interpreter import interpret
-from normc_ir.parser import parse
-from normc_ir.passes import optimize
-from normc_ir.sizes import Shape
-from normc_ir.types import TensorType, bf16, bool_, f16, f32, f64
+from normc_ir.passes.derivatives import jvp, vjp, vjp_pair
+from normc_ir.passes.simplify import optimize
+from normc_ir.text.parser import parse
 
 if TYPE_CHECKING:
     from normc import bounds, layers

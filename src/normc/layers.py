@@ -8,17 +8,17 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from normc.gradients import differentiate_call
-from normc.jitting import Jitted
-from normc.kernel import Kernel, check_target
-from normc.locations import located
-from normc.operands import integer, listed_axes, real_array
+from normc.jit.gradients import differentiate_call
+from normc.jit.jitted import Jitted
+from normc.jit.kernel import Kernel, check_target
 from normc.programs import PROGRAMS
-from normc.tensor import Tensor, recording
-from normc_ir.derivatives import vjp
-from normc_ir.errors import ArgumentError, DTypeError, ShapeError, TraceError
-from normc_ir.sizes import Shape
-from normc_ir.types import Array, as_dtype, f32, promote
+from normc.tracing.locations import located
+from normc.tracing.operands import integer, listed_axes, real_array
+from normc.tracing.tensor import Tensor, recording
+from normc_ir.core.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from normc_ir.core.sizes import Shape
+from normc_ir.core.types import Array, as_dtype, f32, promote
+from normc_ir.passes.derivatives import vjp
 
 __all__ = [
     "BatchNorm",

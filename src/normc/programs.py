@@ -7,17 +7,17 @@ from typing import Any, ParamSpec, cast
 import attrs
 import numpy as np
 
-from normc.functions import elementwise, reductions
-from normc.jitting import Jitted
-from normc.operands import as_float, as_node, integer, listed_axes, reduced_axes
-from normc.tensor import Tensor
+from normc.jit.jitted import Jitted
+from normc.tracing.functions import elementwise, reductions
+from normc.tracing.operands import as_float, as_node, integer, listed_axes, reduced_axes
+from normc.tracing.tensor import Tensor
 from normc_ir import ops
-from normc_ir.composites import Axes, standardize
-from normc_ir.errors import ArgumentError, DTypeError, NormcError, ShapeError
-from normc_ir.node import Node, constant
-from normc_ir.patterns import literal
-from normc_ir.sizes import Shape
-from normc_ir.types import f32, promote
+from normc_ir.core.errors import ArgumentError, DTypeError, NormcError, ShapeError
+from normc_ir.core.node import Node, constant
+from normc_ir.core.sizes import Shape
+from normc_ir.core.types import f32, promote
+from normc_ir.ops.composites import Axes, standardize
+from normc_ir.passes.patterns import literal
 
 Parameters = ParamSpec("Parameters")
 Axis = int | tuple[int, ...]

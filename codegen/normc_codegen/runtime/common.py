@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from normc_ir.types import Array
+from normc_ir.core.types import Array
 
 BOOL = np.dtype(np.bool_)
 F16 = np.dtype(np.float16)

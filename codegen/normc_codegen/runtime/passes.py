@@ -10,8 +10,8 @@ import numpy as np
 from normc_codegen.runtime.compiling import compiled
 from normc_codegen.runtime.sums import merge_parts
 from normc_codegen.runtime.threads import address_of, in_parallel, thread_count
-from normc_ir.layout import blocks
-from normc_ir.types import Array
+from normc_ir.core.layout import blocks
+from normc_ir.core.types import Array
 
 SERIAL_LIMIT = 2**17  # elements
 CACHE_LIMIT = 48 * 2**20  # bytes; a pass over more would push its own results out of any cache

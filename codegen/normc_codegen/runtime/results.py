@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from normc_codegen.runtime.common import SHARED
-from normc_ir.types import Array
+from normc_ir.core.types import Array
 
 RECENT = SHARED.setdefault("recent", {})
 RECENT_BYTES = 2**26

@@ -19,7 +19,7 @@ from normc_codegen.runtime.vectors import (
     lanes,
     live_lanes,
 )
-from normc_ir.types import Array
+from normc_ir.core.types import Array
 
 # How the parts of a total merge.
 SUM = 0

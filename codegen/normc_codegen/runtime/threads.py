@@ -20,7 +20,7 @@ from numba.extending import intrinsic
 from normc_codegen.runtime.common import SHARED
 from normc_codegen.runtime.compiling import compiled
 from normc_codegen.runtime.vectors import I64
-from normc_ir.types import Array
+from normc_ir.core.types import Array
 
 # The board on which one caller at a time posts a pass for the helpers.
 CALLERS = 0

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from normc_codegen.runtime.common import BOOL, F32, F64
-from normc_ir.types import Array
+from normc_ir.core.types import Array
 
 RUN = 4096  # BLAS does not sum pairwise, so longer sums are taken in runs
 ONES = np.ones(RUN, F32)

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from normc.operands import real_array
-from normc_ir.errors import ArgumentError, ShapeError
-from normc_ir.intervals import Interval, down, up
-from normc_ir.sizes import Shape
-from normc_ir.types import Array
+from normc.tracing.operands import real_array
+from normc_ir.core.errors import ArgumentError, ShapeError
+from normc_ir.core.sizes import Shape
+from normc_ir.core.types import Array
+from normc_ir.intervals.arithmetic import Interval, down, up
 
 
 def _finite(value: Any, label: str) -> Interval:

@@ -10,10 +10,10 @@ import numpy as np
 
 from normc.bounds.box import Box, as_interval
 from normc.bounds.rows import Parts, Problem
-from normc.operands import integer
-from normc_ir.errors import ShapeError
-from normc_ir.intervals import Interval, within
-from normc_ir.types import Array
+from normc.tracing.operands import integer
+from normc_ir.core.errors import ShapeError
+from normc_ir.core.types import Array
+from normc_ir.intervals.arithmetic import Interval, within
 
 
 def _radii(box: Interval, centered: bool) -> Interval:

@@ -11,17 +11,17 @@ from normc.bounds import epsilon, tight
 from normc.bounds.box import Box, Enclosure, as_box, as_interval
 from normc.bounds.rows import Parts, Problem, RowRule
 from normc_ir import ops
-from normc_ir.composites import standardize
-from normc_ir.derivatives import push_forward
-from normc_ir.errors import ArgumentError, DTypeError, ShapeError
-from normc_ir.graph import Graph, rewrite, walk
+from normc_ir.core.errors import ArgumentError, DTypeError, ShapeError
+from normc_ir.core.graph import Graph, rewrite, walk
+from normc_ir.core.node import Node, placeholder
+from normc_ir.core.sizes import Shape
 from normc_ir.interpreter import Sizes, bind_shapes, concrete_params
-from normc_ir.intervals import Interval
-from normc_ir.node import Node, placeholder
-from normc_ir.passes import merging, simplify
-from normc_ir.patterns import is_widening, recognize_norm, recognize_statistic
-from normc_ir.preconditions import eps_inputs
-from normc_ir.sizes import Shape
+from normc_ir.intervals.arithmetic import Interval
+from normc_ir.ops.composites import standardize
+from normc_ir.passes.derivatives import push_forward
+from normc_ir.passes.patterns import is_widening, recognize_norm, recognize_statistic
+from normc_ir.passes.preconditions import eps_inputs
+from normc_ir.passes.simplify import merging, simplify
 
 RULES: dict[str, RowRule | None] = {
     "tight": tight.row_rule,
@@ -86,7 +86,8 @@ class _Evaluator:
         if op is ops.multiply and node.inputs[0] is node.inputs[1]:
             return operands[0].square()
         if op.interval is not None:
-            return op.interval(*operands, **params)
+            box: Interval = op.interval(*operands, **params)
+            return box
         assert op.body is not None
         return self(op.body(*node.inputs, **node.params))
 

@@ -20,8 +20,8 @@ import numpy as np
 
 from normc.bounds.rows import Parts, Problem, Vector, inner
 from normc.bounds.spread import Spread
-from normc_ir.intervals import Interval, sum_error, up
-from normc_ir.types import Array
+from normc_ir.core.types import Array
+from normc_ir.intervals.arithmetic import Interval, sum_error, up
 
 DENSE_LIMIT = 1024  # longer rows take a bound that is O(n), and about a quarter wider
 _DENSE_ROWS = 96

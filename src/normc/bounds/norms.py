@@ -9,13 +9,13 @@ import numpy as np
 from normc import programs
 from normc.bounds.box import Box, Enclosure, as_box, as_interval
 from normc.bounds.graphs import DIRECTIONS, direction, enclose_intervals
-from normc.locations import located
 from normc.programs import Axis
-from normc.tracing import name_of, trace
-from normc_ir.composites import standardize
-from normc_ir.errors import ArgumentError, NormcError, ShapeError
-from normc_ir.intervals import Interval
-from normc_ir.types import f64
+from normc.tracing.locations import located
+from normc.tracing.trace import name_of, trace
+from normc_ir.core.errors import ArgumentError, NormcError, ShapeError
+from normc_ir.core.types import f64
+from normc_ir.intervals.arithmetic import Interval
+from normc_ir.ops.composites import standardize
 
 _ELEMENTS_AT_ONCE = 2**16
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from normc_ir.interval_rules import centered_midpoint, centered_radius
-from normc_ir.intervals import Interval
-from normc_ir.types import Array
+from normc_ir.core.types import Array
+from normc_ir.intervals.arithmetic import Interval
+from normc_ir.intervals.rules import centered_midpoint, centered_radius
 
 
 class Problem(NamedTuple):

@@ -16,7 +16,7 @@ import numpy as np
 
 from normc.bounds.rows import Parts, Problem, Vector, inner
 from normc.bounds.spread import Spread
-from normc_ir.intervals import Interval, within
+from normc_ir.intervals.arithmetic import Interval, within
 
 SLICES = 16
 _ELEMENTS_AT_ONCE = 16384

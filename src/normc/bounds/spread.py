@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from normc.bounds.rows import Vector, bisect
-from normc_ir.interval_rules import centered_midpoint
-from normc_ir.intervals import Interval, choose
-from normc_ir.types import Array
+from normc_ir.core.types import Array
+from normc_ir.intervals.arithmetic import Interval, choose
+from normc_ir.intervals.rules import centered_midpoint
 
 _STEPS = 24
 

@@ -8,7 +8,7 @@ from normc.bounds.rows import Parts, Problem, Vector
 from normc.bounds.slices import by_slices
 from normc.bounds.spread import spread_of
 from normc.bounds.values import value_range
-from normc_ir.intervals import Interval, within
+from normc_ir.intervals.arithmetic import Interval, within
 
 
 def row_rule(problem: Problem, wanted: Collection[str]) -> Parts:

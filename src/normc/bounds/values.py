@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from normc.bounds.rows import Problem
-from normc_ir.intervals import UNIT, Interval, choose
-from normc_ir.types import Array
+from normc_ir.core.types import Array
+from normc_ir.intervals.arithmetic import UNIT, Interval, choose
 
 
 def _take(table: Array, index: Array) -> Array:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from normc import __version__
 from normc.bounds.graphs import RULES
 from normc.cli import commands
-from normc.kernel import TARGETS
-from normc_ir.errors import NormcError
+from normc.jit.kernel import TARGETS
+from normc_ir.core.errors import NormcError
 
 _PROGRAM_HELP = (
     "a built-in (see `normc list`), file.py:function, an IR text file, "

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from normc.files import replacing
-from normc_ir.errors import ArgumentError
-from normc_ir.types import Array, bf16
+from normc_ir.core.errors import ArgumentError
+from normc_ir.core.types import Array, bf16
 
 _DAMAGE = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError, SyntaxError)
 

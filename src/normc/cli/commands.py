@@ -8,26 +8,26 @@ from typing import Any
 import attrs
 import numpy as np
 
-from normc import checking
 from normc.bounds import Box, enclose, enclose_differentials
 from normc.bounds.graphs import DIRECTIONS
+from normc.checking import compare
+from normc.checking.samples import sample_inputs
+from normc.checking.timing import op_by_op, seconds_per_call
 from normc.cli.array_files import check_destination, write_arrays
 from normc.cli.program import Program, load_program, read_arguments
 from normc.cli.streaming import stream
 from normc.files import replacing, write_text
-from normc.kernel import compile_graph
+from normc.jit.kernel import compile_graph
 from normc.programs import PROGRAMS
-from normc.samples import sample_inputs
-from normc.timing import op_by_op, seconds_per_call
-from normc.tracing import signature_text
-from normc_codegen.scheduler import schedule
-from normc_codegen.source import Namespace
-from normc_ir.derivatives import GRADIENT, TANGENT, jvp, vjp
-from normc_ir.errors import ArgumentError, NormcError
-from normc_ir.graph import Graph
+from normc.tracing.trace import signature_text
+from normc_codegen.schedule.scheduler import schedule
+from normc_codegen.targets.numpy.source import Namespace
+from normc_ir.core.errors import ArgumentError, NormcError
+from normc_ir.core.graph import Graph
+from normc_ir.core.sizes import resolve
 from normc_ir.interpreter import bind_arguments
-from normc_ir.passes import optimize
-from normc_ir.sizes import resolve
+from normc_ir.passes.derivatives import GRADIENT, TANGENT, jvp, vjp
+from normc_ir.passes.simplify import optimize
 
 _BENCH_ELEMENTS = 2**20
 
@@ -111,9 +111,7 @@ def check(options: argparse.Namespace) -> int:
     """Compare the kernel with the interpreter, on given arrays or on seeded ones."""
     program = _program(options)
     arrays = program.arrays() if program.given else []
-    report = checking.check(
-        compile_graph(program.graph, options.target), *arrays, seed=options.seed
-    )
+    report = compare.check(compile_graph(program.graph, options.target), *arrays, seed=options.seed)
     print(report)
     return 0 if report.ok else 1
 
@@ -163,7 +161,7 @@ def bench(options: argparse.Namespace) -> int:
         sizes = _bench_sizes(graph, options.size)
         arrays = sample_inputs(graph, sizes, np.random.default_rng(0))
     kernel = compile_graph(graph, options.target)
-    if not (report := checking.check(kernel, *arrays)).ok:
+    if not (report := compare.check(kernel, *arrays)).ok:
         print(report)
         return 1
     plain, fast = (seconds_per_call(f, *arrays) for f in (op_by_op(graph, sizes), kernel))

@@ -15,15 +15,15 @@ import attrs
 import numpy as np
 
 from normc.cli.array_files import is_array_file, read_array, read_arrays
-from normc.jitting import Jitted
-from normc.operands import real_array
+from normc.jit.jitted import Jitted
 from normc.programs import PROGRAMS
-from normc.tracing import trace
-from normc_ir.errors import ArgumentError, NormcError, ParseError
-from normc_ir.graph import Graph
-from normc_ir.limits import MAX_TEXT
-from normc_ir.parser import parse, parse_type
-from normc_ir.types import TensorType, as_dtype
+from normc.tracing.operands import real_array
+from normc.tracing.trace import trace
+from normc_ir.core.errors import ArgumentError, NormcError, ParseError
+from normc_ir.core.graph import Graph
+from normc_ir.core.limits import MAX_TEXT
+from normc_ir.core.types import TensorType, as_dtype
+from normc_ir.text.parser import parse, parse_type
 
 
 @attrs.frozen

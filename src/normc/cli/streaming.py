@@ -15,12 +15,12 @@ import numpy as np
 from normc.cli.array_files import storable
 from normc.cli.program import clean
 from normc.files import replacing
-from normc.kernel import Kernel
-from normc_codegen.independence import independent_symbols
+from normc.jit.kernel import Kernel
+from normc_codegen.schedule.independence import independent_symbols
+from normc_ir.core.layout import blocks
+from normc_ir.core.sizes import Shape
+from normc_ir.core.types import Array
 from normc_ir.interpreter import bind_shapes
-from normc_ir.layout import blocks
-from normc_ir.sizes import Shape
-from normc_ir.types import Array
 
 _PIECE = 2**22  # elements
 _BAR = 40

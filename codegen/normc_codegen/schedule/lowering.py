@@ -1,0 +1,295 @@
+"""Scheduling, step 2a: turn nodes with axes into values, and decide the type to work in."""
+
+import math
+from collections import Counter
+
+import attrs
+import numpy as np
+
+from normc_codegen.schedule.algebra import Builder, Factor
+from normc_codegen.schedule.axes import Axes, Axis, among, merge_axes, union, volume
+from normc_codegen.schedule.placement import Placed, place, values_tested_for_ties, with_layout
+from normc_codegen.schedule.plan import Role, Storage, Value, View, Write, maximal
+from normc_ir import ops
+from normc_ir.core.graph import Graph, walk
+from normc_ir.core.node import OPS, Family, Node
+from normc_ir.core.sizes import product, quotient
+from normc_ir.core.types import DType, bool_, f32, f64
+from normc_ir.ops.composites import center, mean_residual, variance
+from normc_ir.passes.patterns import is_widening
+from normc_ir.passes.preconditions import nonempty_axes
+from normc_ir.passes.simplify import open_composites, optimize
+
+_MOMENTS = (center, variance, mean_residual)
+_IDENTITIES = (ops.retype, ops.stop_gradient, ops.checked_eps)
+_ABSORB_PRODUCTS = (ops.multiply, ops.divide, ops.square, ops.negative, ops.sum_, ops.mean)
+
+
+@attrs.frozen
+class Lowered:
+    """What must be written, in an order that puts each temporary before its readers."""
+
+    builder: Builder
+    inputs: tuple[Storage, ...]
+    outputs: tuple[Storage, ...]
+    writes: list[Write]
+    names: dict[Value, str]
+    work: DType
+
+
+def _is_transparent(placed: Placed) -> bool:
+    """Whether it has the same value as its input, once axes have names."""
+    node = placed.node
+    return not placed.reloaded and (
+        node.op.family is Family.VIEW or node.op in _IDENTITIES or is_widening(node)
+    )
+
+
+def _is_reduction(placed: Placed) -> bool:
+    return not placed.reloaded and placed.node.op.family in (Family.REDUCTION, Family.COMPOSITE)
+
+
+def _is_matmul(placed: Placed) -> bool:
+    return not placed.reloaded and placed.node.op is ops.matmul
+
+
+def _needs_float64(graph: Graph, values: list[Value]) -> bool:
+    def computes_in_float64(node: Node) -> bool:
+        if node.op.family is Family.VIEW or node.op is ops.retype:
+            return False
+        return any(
+            x.dtype == f64 and x.shape.size != 1 for x in (node, *node.inputs) if node.inputs
+        )
+
+    float32 = np.finfo(np.float32)
+    literals = (abs(value.detail) for value in values if value.op == "literal")
+    return (
+        f64 in graph.precisions
+        or bool(values_tested_for_ties(graph))  # so that no two passes differ in precision
+        or any(map(computes_in_float64, graph.nodes))
+        or any(0 < x < float(float32.tiny) or float(float32.max) < x < math.inf for x in literals)
+    )
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, original: Graph) -> None:
+        self.graph = graph
+        self.results = place(graph)
+        self.order = walk(self.results)
+        self.source: dict[Placed, Placed] = {}
+        for placed in self.order:
+            self.source[placed] = (
+                self.source[placed.inputs[0]] if _is_transparent(placed) else placed
+            )
+        read_back = [self.behind_reshapes(placed) for placed in self.order if placed.reloaded]
+        products = [placed for placed in self.order if _is_matmul(placed)]
+        read_back += [self.matrix(operand)[0] for placed in products for operand in placed.inputs]
+        self.spilled = {p: with_layout(p) for p in read_back if p.inputs and not _is_matmul(p)}
+        in_memory = [p for p in self.order if p.reloaded or not p.inputs] + products
+        self.axis = merge_axes(
+            [placed.axes() for placed in (*in_memory, *self.results, *self.spilled.values())],
+            [p.inputs[0].axes(p.node.params["axes"]) for p in self.order if _is_reduction(p)],
+        )
+        spaces = maximal([union(self.layout(placed)) for placed in self.order])
+        self.build = Builder(spaces, {dim for dims, _ in nonempty_axes(original) for dim in dims})
+        self.storage = {
+            node: Storage(str(node.name), node.type, Role.INPUT) for node in graph.inputs
+        }
+        self.spills: dict[Placed, Write] = {}
+        self.values: dict[Placed, Value] = {}
+        self.centerings = {p: found for p in self.order if (found := self.centering(p))}
+        self.centered = set(self.centerings.values())
+
+    @staticmethod
+    def behind_reshapes(placed: Placed) -> Placed:
+        """What has the same elements in the same order, and so can share an array."""
+        while placed.reloaded or placed.node.op is ops.reshape:
+            placed = placed.inputs[0]
+        return placed
+
+    def matrix(self, placed: Placed) -> tuple[Placed, Axes]:
+        """The array behind an operand of matmul, and its layout. A transpose needs no copy."""
+        node, order = placed.node, range(len(placed.node.shape))
+        axes = [Axis(position, node.shape[position]) for position in order]
+        if node.op is ops.transpose and not placed.reloaded:
+            placed, axes = placed.inputs[0], [axes[node.params["axes"].index(i)] for i in order]
+        return self.behind_reshapes(placed), tuple(axes)
+
+    def matmul(self, placed: Placed) -> Value:
+        build, node = self.build, placed.node
+        operands = (
+            build.load(View(self.stored(x), axes)) for x, axes in map(self.matrix, placed.inputs)
+        )
+        value = build.make("matmul", *operands)
+        storage = Storage(node.name or "product", f64[node.shape], Role.TEMPORARY)
+        axes = tuple(Axis(position, dim) for position, dim in enumerate(node.shape))
+        self.spills[placed] = Write(View(storage, axes), value)
+        return build.load(View(storage, self.layout(placed)))
+
+    def layout(self, placed: Placed, dims: tuple[int, ...] | None = None) -> Axes:
+        known = (self.axis[axis] for axis in placed.axes(dims) if axis in self.axis)
+        return tuple(dict.fromkeys(known))
+
+    def reduced(self, placed: Placed) -> Axes:
+        return union(self.layout(placed.inputs[0], placed.node.params["axes"]))
+
+    def averaged(self, placed: Placed) -> tuple[Placed, Axes]:
+        """What `placed` is the mean of, and over which axes; a mean of means counts as one."""
+        placed, axes = self.source[placed], union()
+        while placed.node.op is ops.mean and not placed.reloaded:
+            placed, axes = self.source[placed.inputs[0]], union(axes, self.reduced(placed))
+        return placed, axes
+
+    def centering(self, placed: Placed) -> tuple[Placed, Axes] | None:
+        """The value whose moments `placed` needs, and over which axes.
+
+        Named axes reveal an `x - mean(x)` that reshapes and transposes hid in the graph.
+        """
+        if placed.reloaded:
+            return None
+        if placed.node.op in _MOMENTS:
+            return self.source[placed.inputs[0]], self.reduced(placed)
+        if placed.node.op is ops.subtract:
+            x, axes = self.averaged(placed.inputs[1])
+            if axes and x is self.source[placed.inputs[0]]:
+                return x, axes
+        return None
+
+    def run(self) -> Lowered:
+        uses = Counter[Placed]()
+        computed = {self.source[placed] for placed in (*self.results, *self.spilled)}
+        for placed in self.order:
+            if not _is_transparent(placed):
+                operands = {self.source[operand] for operand in placed.inputs}
+                uses.update(operands)
+                if placed.node.op not in _ABSORB_PRODUCTS:
+                    computed |= operands
+        names: dict[Value, str] = {}
+        for placed in self.order:
+            value = self.values[placed] = self.lower(placed)
+            if self.source[placed] not in computed:
+                self.build.allow_dissolving(value, shared=uses[self.source[placed]] > 1)
+            if placed.node.name:
+                names.setdefault(value, placed.node.name)
+
+        outputs, writes = [], list(self.spills.values())
+        for placed, node in zip(self.results, self.graph.outputs, strict=True):
+            name = node.name if node.name and node.inputs else "y"
+            outputs.append(Storage(name, node.type, Role.OUTPUT))
+            if node.shape.size != 0:
+                writes.append(Write(View(outputs[-1], self.layout(placed)), self.values[placed]))
+        wide = _needs_float64(self.graph, walk(write.value for write in writes))
+        inputs = tuple(self.storage[node] for node in self.graph.inputs)
+        return Lowered(self.build, inputs, tuple(outputs), writes, names, f64 if wide else f32)
+
+    def stored(self, placed: Placed) -> Storage:
+        node = placed.node
+        if not placed.inputs:
+            if node not in self.storage:
+                data = node.params["value"]
+                self.storage[node] = Storage(node.name or "table", node.type, Role.CONSTANT, data)
+            return self.storage[node]
+        if placed not in self.spills:
+            # In float64, so that passing through memory neither rounds nor overflows.
+            type = (f64 if node.dtype.is_float else bool_)[node.shape]
+            storage = Storage(node.name or "spill", type, Role.TEMPORARY)
+            view = View(storage, self.layout(self.spilled[placed]))
+            self.spills[placed] = Write(view, self.values[placed])
+        return self.spills[placed].view.storage
+
+    def lower(self, placed: Placed) -> Value:
+        node, build = placed.node, self.build
+        inputs = [self.values[operand] for operand in placed.inputs]
+        if _is_transparent(placed):
+            return inputs[0]
+        if node.op is ops.size:
+            return build.size(node.params["of"])
+        if node.op is ops.constant and not node.shape:
+            return build.literal(node.params["value"].item())
+        if placed.reloaded or not inputs:
+            return build.load(View(self.stored(self.behind_reshapes(placed)), self.layout(placed)))
+        if _is_matmul(placed):
+            return self.matmul(placed)
+        if placed in self.centerings:
+            return self.moment(node, *self.centerings[placed])
+        if node.op is ops.mean and self.averaged(placed) in self.centered:
+            return self.moment(node, *self.averaged(placed))
+        if _is_reduction(placed):
+            return self.reduction(placed, inputs[0])
+        return self.elementwise(node, inputs)
+
+    def moment(self, node: Node, of: Placed, axes: Axes) -> Value:
+        x, build = self.values[of], self.build
+        if axes := among(axes, x.axes):
+            moments = build.make("moments", x, detail=axes)
+            if node.op is variance:
+                return build.make("variance", moments)
+            if node.op in (center, ops.subtract):
+                return build.make("center", x, moments)
+            pivot, drift = build.make("pivot", moments), build.make("drift", moments)
+        elif node.op in (ops.mean, mean_residual):
+            pivot, drift = x, build.literal(0.0)
+        else:
+            return build.apply("subtract", x, x)  # zero, or NaN
+        mean = build.apply("add", pivot, drift)
+        if node.op is ops.mean:
+            return mean
+        return build.apply(
+            "add", build.apply("subtract", pivot, self.rounded(mean, node.dtype)), drift
+        )
+
+    def rounded(self, x: Value, dtype: DType) -> Value:
+        if x.op != "literal":
+            return self.build.make("round", x, detail=dtype)
+        with np.errstate(all="ignore"):
+            return self.build.literal(float(np.array(x.detail).astype(dtype.dtype)))
+
+    def reduction(self, placed: Placed, x: Value) -> Value:
+        node, build = placed.node, self.build
+        axes = among(self.reduced(placed), x.axes)
+        if node.op in (ops.max_, ops.min_):
+            return build.make(node.op.name, x, detail=axes) if axes else x
+        total = build.sum(x, axes)
+        if node.op is ops.mean:
+            return build.product([Factor(total), Factor(build.size(volume(axes)), divides=True)])
+        count = product(node.inputs[0].shape[axis] for axis in node.params["axes"])
+        repeats = quotient(count, volume(axes))  # along the axes that x is only broadcast over
+        assert repeats is not None
+        return build.zero_if_empty(
+            build.product([Factor(total), Factor(build.size(repeats))]), repeats
+        )
+
+    def elementwise(self, node: Node, inputs: list[Value]) -> Value:
+        op, build, x = node.op, self.build, inputs[0]
+        exponent = inputs[-1].detail if op is ops.power and inputs[-1].op == "literal" else None
+        if op is ops.square or exponent in (-4, -3, -2, -1, 2, 3, 4):
+            exponent = exponent or 2
+            return build.product([Factor(x, exponent < 0)] * int(abs(exponent)))
+        if op in (ops.multiply, ops.divide):
+            return build.product([Factor(x), Factor(inputs[1], op is ops.divide)])
+        if op is ops.negative:
+            return build.product([Factor(x), Factor(build.literal(-1.0))])
+        if op is ops.clip:
+            for name, bound, idle in (
+                ("maximum", inputs[1], -math.inf),
+                ("minimum", inputs[2], math.inf),
+            ):
+                if bound is not build.literal(idle):
+                    x = build.apply(name, x, bound)
+            return x
+        if op is not ops.cast:
+            return build.apply(op.name, *inputs, is_bool=not node.dtype.is_float)
+        if x.is_bool:
+            return (
+                build.apply("where", x, build.literal(1.0), build.literal(0.0))
+                if x.op == "literal"
+                else build.make("number", x)
+            )
+        if not node.dtype.is_float:
+            return build.apply("not_equal", x, build.literal(0.0), is_bool=True)
+        return self.rounded(x, node.dtype)
+
+
+def lower(graph: Graph) -> Lowered:
+    opened = open_composites(graph, [op for op in OPS.values() if op not in _MOMENTS])
+    return _Lowering(optimize(opened), graph).run()

@@ -1,0 +1,1 @@
+"""What a schedule becomes: NumPy source, or machine code."""

@@ -1,0 +1,1 @@
+"""From passes to a standalone NumPy file."""

@@ -1,0 +1,80 @@
+"""Scheduling, step 4, for NumPy: find room for each large value of a block.
+
+A value overwrites an operand that dies with it, and the output's block serves as scratch until the
+output itself is due.
+"""
+
+import attrs
+
+from normc_codegen.schedule.axes import Axes
+from normc_codegen.schedule.plan import LEAVES, REDUCTIONS, Pass, Value, View
+
+
+@attrs.define(eq=False)
+class Buffer:
+    """A block-sized array: part of an output if `view` is set, otherwise scratch."""
+
+    space: Axes
+    view: View | None = None
+    values: list[Value] = attrs.Factory(list)
+
+
+def holder(value: Value) -> Value:
+    """Taking moments leaves the centred data behind, so they own the buffer that `center` reads."""
+    return value.inputs[1] if value.op == "center" else value
+
+
+def _reads(value: Value) -> list[Value]:
+    if value.inputs and value.inputs[-1].op == "moments":
+        return []
+    return [holder(operand) for operand in value.inputs]
+
+
+def _fills_buffer(value: Value, spaces: list[Axes]) -> bool:
+    if value.op == "moments":
+        return value.space in spaces
+    skipped = (*LEAVES, *REDUCTIONS, "center")
+    return value.op not in skipped and not value.is_bool and value.axes in spaces
+
+
+def assign_buffers(step: Pass) -> dict[Value, Buffer]:
+    """Each large value's buffer."""
+    shaped = {view.axes for view in step.loads} | {write.view.axes for write in step.stores}
+    spaces = [space for space in step.spaces if space and space in shaped]
+    time = {value: index for index, value in enumerate(step.values)}
+    last_read = dict(time)
+    for value in step.values:
+        last_read.update(dict.fromkeys(_reads(value), time[value]))
+    last_read.update((holder(write.value), len(time)) for write in step.stores)
+
+    chains: list[Buffer] = []  # values that follow one another in place
+    chain_of: dict[Value, Buffer] = {}
+    for value in step.values:
+        if _fills_buffer(value, spaces):
+            dying = [x for x in _reads(value) if x in chain_of and last_read[x] == time[value]]
+            if value.op == "sign":  # in place, NumPy's loop for it is ten times slower
+                dying = []
+            if not dying:
+                chains.append(Buffer(value.space))
+            chain_of[value] = chain_of[dying[0]] if dying else chains[-1]
+            chain_of[value].values.append(value)
+    for write in step.stores:
+        chain = chain_of.get(holder(write.value))
+        if chain and chain.view is None and chain.space == write.view.axes:
+            chain.view = write.view
+
+    outputs = [chain for chain in chains if chain.view]
+    due = {chain: time[chain.values[0]] for chain in outputs}
+    busy_until = dict.fromkeys(outputs, -1)
+    for chain in chains:
+        if chain.view is None:
+            start, end = time[chain.values[0]], last_read[chain.values[-1]]
+            free = (
+                buffer
+                for buffer, until in busy_until.items()
+                if buffer.space == chain.space and until < start and end < due.get(buffer, end + 1)
+            )
+            buffer = next(free, chain)
+            busy_until[buffer] = end
+            chain_of.update(dict.fromkeys(chain.values, buffer))
+    return chain_of

@@ -1,0 +1,96 @@
+"""Lay out an emitted file: imports, constants, the entry function, passes and helpers."""
+
+import ast
+import functools
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import attrs
+
+from normc_codegen.runtime import common, results
+from normc_codegen.schedule.plan import Schedule
+from normc_codegen.targets.numpy.embedding import Definition, definitions, needed
+from normc_codegen.targets.numpy.entry import Context
+from normc_ir.core import arguments, layout
+
+_LINTERS_LINE_LENGTH = 88
+_EXTRAS = [
+    Definition("base64", "import", "base64"),
+    Definition("empty", "import", "numpy:empty"),  # a small call feels the lookup in `np.empty`
+    Definition("ml_dtypes", "import", "ml_dtypes"),
+    Definition("BF16", "constant", "BF16 = np.dtype(ml_dtypes.bfloat16)", frozenset({"ml_dtypes"})),
+]
+
+
+@attrs.frozen
+class Emitted:
+    name: str  # of the entry function
+    source: str
+
+
+@functools.cache
+def _template() -> Any:
+    import jinja2  # here, since it would be a quarter of the time to import normc
+
+    loader = jinja2.PackageLoader("normc_codegen.targets.numpy")
+    environment = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
+    return environment.get_template("module.py.jinja")
+
+
+def _import_lines(imports: list[Definition], standard: bool) -> list[str]:
+    """The standard library's imports, or the others, in isort's order."""
+    names: dict[str, list[str]] = {}
+    lines = []
+    for module, _, name in sorted(
+        (d.text.partition(":") for d in imports), key=lambda p: (p[0], p[2].islower(), p[2].lower())
+    ):
+        if (module.partition(".")[0] in sys.stdlib_module_names) == standard:
+            if name:
+                names.setdefault(module, []).append(name)
+            else:
+                lines.append(f"import {module}")
+    for module, taken in names.items():
+        line = f"from {module} import {', '.join(taken)}"
+        column = [f"from {module} import (", *(f"    {name}," for name in taken), ")"]
+        lines += [line] if len(line) <= _LINTERS_LINE_LENGTH else column
+    return lines
+
+
+class Module:
+    def __init__(
+        self,
+        schedule: Schedule,
+        runtime: Sequence[ModuleType],
+        locals_used: Sequence[str] = (),
+        for_loops: Sequence[ModuleType] = (),
+    ) -> None:
+        """Only the passes call the helpers `for_loops`, so parameters may have the same names."""
+        self.helpers = {definition.name: definition for definition in _EXTRAS}
+        for module in arguments, layout, common, results, *for_loops, *runtime:
+            self.helpers |= definitions(module)
+        own = (d for module in for_loops for d in definitions(module).values())
+        self.context = Context(
+            schedule,
+            [*self.helpers, *locals_used, "extent", "outs"],
+            [definition.name for definition in own if definition.kind == "code"],
+        )
+
+    def render(self, functions: Sequence[str]) -> Emitted:
+        """`functions` starts with the entry function."""
+        constants = self.context.constants
+        code = ast.parse("\n".join([*constants, *functions]))  # which never rebinds a helper's name
+        used = needed(
+            self.helpers, (node.id for node in ast.walk(code) if isinstance(node, ast.Name))
+        )
+        imports = [definition for definition in used if definition.kind == "import"]
+        source = _template().render(
+            name=self.context.function,
+            standard_imports=_import_lines(imports, standard=True),
+            other_imports=_import_lines(imports, standard=False),
+            constants=[d.text for d in used if d.kind == "constant"] + constants,
+            functions=functions,
+            helpers=[d.text for d in used if d.kind == "code"],
+        )
+        return Emitted(self.context.function, source)

@@ -1,0 +1,1 @@
+"""Sizes, types, nodes and graphs, and the checks on a call's arguments."""

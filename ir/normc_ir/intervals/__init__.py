@@ -1,0 +1,1 @@
+"""Interval arithmetic that rounds outward, and each op's rule in it."""

@@ -1,0 +1,1 @@
+"""Compare a kernel with the interpreter, and time it."""

@@ -1,0 +1,137 @@
+"""How much error a kernel is allowed: the contract's, and what a graph's conditioning explains."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from normc_ir import ops
+from normc_ir.core.graph import Graph
+from normc_ir.core.node import Node
+from normc_ir.core.types import Array, DType, f16, f64
+from normc_ir.interpreter import evaluate
+from normc_ir.ops.composites import center
+from normc_ir.passes.patterns import behind_views
+
+_TRIALS = 40
+_UNITS = 8  # of rounding error that each op of a kernel may make
+
+
+def _last_place(values: Array, dtype: DType) -> Array:
+    """One unit in the last place."""
+    smallest_normal = 2.0**-14 if dtype == f16 else 2.0**-126
+    exponent = np.frexp(np.maximum(np.abs(values), smallest_normal))[1]
+    return np.asarray(np.ldexp(1.0, exponent - dtype.precision))
+
+
+def tolerance(reference: Array, dtype: DType) -> Array:
+    """The error that the accuracy contract allows in a norm of an input."""
+    allowed: Array = (1e-12 if dtype == f64 else 1e-5) * (1 + np.abs(reference))
+    return allowed + _last_place(reference, dtype) if 0 < dtype.precision < 24 else allowed
+
+
+def distance(got: Array, expected: Array) -> Array:
+    """NaN matches NaN or an infinity: which of them a formula gives depends on its grouping."""
+    got, expected = np.asarray(got, np.float64), np.asarray(expected, np.float64)
+    neither_finite = ~np.isfinite(got) & ~np.isfinite(expected) & (got != -expected)
+    return np.where(
+        neither_finite, 0, np.nan_to_num(np.abs(got - expected), nan=np.inf, posinf=np.inf)
+    )
+
+
+def _is_comparison(node: Node) -> bool:
+    return not node.dtype.is_float and len(node.inputs) == 2 and node.inputs[0].dtype.is_float
+
+
+class _Rounding:
+    """Disturbs each value by as much as a kernel that works in `work` may round it.
+
+    Equal numbers round alike, so `coherent` moves all the elements of a value the same way. `gaps`
+    has the undisturbed difference in each comparison, in order.
+    """
+
+    def __init__(
+        self, work: DType, rng: np.random.Generator, coherent: bool, gaps: Iterator[Array]
+    ) -> None:
+        self.work, self.rng, self.coherent, self.gaps = work, rng, coherent, gaps
+        self.rounded: set[Node] = set()
+
+    def reads_rounded(self, node: Node) -> bool:
+        return any(x in self.rounded or behind_views(x) in self.rounded for x in node.inputs)
+
+    def __call__(self, node: Node, operands: list[Array], value: Array) -> Array:
+        if _is_comparison(node):  # one that rounding or regrouping could tip goes either way
+            gap = next(self.gaps)
+            is_close = np.abs(gap) < 2 * np.abs(operands[0] - operands[1] - gap)
+            is_close |= ~np.isfinite(gap) & self.reads_rounded(node)
+            return np.where(is_close, self.signs(value) > 0, value)
+        is_exact = node.op.exact and node.op is not ops.retype
+        if not node.dtype.is_float or (is_exact and not self.reads_rounded(node)):
+            return value
+        if node.inputs:
+            self.rounded.add(node)
+        if is_exact:
+            return value
+        size = self.size(node, operands, value)
+        noise = self.signs(value) * self.rng.uniform(0.5, 1, value.shape) * size
+        # Where even float64 overflows, the reference is no reference.
+        overflows = np.isinf(value) & any(
+            np.any(np.isfinite(x) & (abs(x) > 1e100)) for x in operands
+        )
+        return np.where(
+            overflows, np.nan, np.where(np.isfinite(value + size), value + noise, value)
+        )
+
+    def signs(self, value: Array) -> Array:
+        return np.asarray(self.rng.choice([-1.0, 1.0], () if self.coherent else value.shape))
+
+    def size(self, node: Node, operands: list[Array], value: Array) -> Array:
+        if node.op is ops.cast:
+            is_rounded_twice = node.inputs[0].inputs and node.inputs[0].dtype.is_float
+            return _last_place(value, node.dtype) * bool(is_rounded_twice)
+        size: Array = np.abs(value)
+        if not operands or node.op is ops.retype:
+            size = size * (value != value.astype(self.work.dtype))
+        elif node.op in (ops.sum_, ops.mean, ops.matmul):
+            assert node.op.evaluate
+            size = node.op.evaluate(*map(np.abs, operands), **node.params)
+        elif node.op is center:
+            count = math.prod(value.shape[axis] for axis in node.params["axes"])
+            size = size + size.sum(node.params["axes"], keepdims=True) / max(count, 1)
+            size = size + np.abs(operands[0]) * self.reads_rounded(node)  # two passes may differ
+        return size * (_UNITS * 2.0**-self.work.precision)
+
+
+def conditioning(
+    graph: Graph, arrays: list[Array], seed: int, work: DType
+) -> Iterator[list[Array]]:
+    """How far rounding inside the graph can move each output, in ever more thorough estimates."""
+    gaps = []
+
+    def record(node: Node, operands: list[Array], value: Array) -> Array:
+        if _is_comparison(node):
+            gaps.append(operands[0] - operands[1])
+        return value
+
+    exact = evaluate(graph, arrays, graph.outputs, record)
+    rng = np.random.default_rng(seed)
+
+    def round_to_work(node: Node, operands: list[Array], value: Array) -> Array:
+        """Real rounding can make numbers equal, which random noise never does."""
+        fraction, exponent = np.frexp(value.astype(np.float64))
+        return (
+            np.ldexp(fraction.astype(work.dtype), exponent, dtype=np.float64)
+            if node.dtype.is_float
+            else value
+        )
+
+    rounded = evaluate(graph, arrays, graph.outputs, round_to_work)
+    spreads = [np.array(2 * distance(*pair)) for pair in zip(rounded, exact, strict=True)]
+    for trial in range(_TRIALS):
+        disturbed = evaluate(
+            graph, arrays, graph.outputs, _Rounding(work, rng, trial % 2 == 1, iter(gaps))
+        )
+        for spread, value, reference in zip(spreads, disturbed, exact, strict=True):
+            np.maximum(spread, 2 * distance(value, reference), out=spread)
+        if (trial + 1) % 10 == 0:
+            yield spreads

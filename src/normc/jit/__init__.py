@@ -1,0 +1,1 @@
+"""Kernels, and the functions that compile on first use."""

@@ -1,0 +1,1 @@
+"""Record a NumPy function as a graph."""

@@ -1,0 +1,177 @@
+"""The DSL's reductions, and `matmul`."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from normc.tracing.functions.binding import bind
+from normc.tracing.functions.elementwise import (
+    abs_,
+    astype,
+    logical_not,
+    maximum,
+    sqrt,
+    square,
+    truth,
+    where,
+)
+from normc.tracing.operands import (
+    as_float,
+    as_node,
+    common_dtype,
+    common_shape,
+    reduced_axes,
+)
+from normc.tracing.tensor import Tensor
+from normc_ir import ops
+from normc_ir.core.errors import ShapeError, TraceError
+from normc_ir.core.node import Op, constant
+from normc_ir.core.sizes import Shape, product
+from normc_ir.core.types import bool_, f32
+from normc_ir.ops import composites
+
+
+def _reduce(op: Op, a: Any, axis: Any, dtype: Any, keepdims: bool) -> Tensor:
+    node = as_node(a if dtype is None else astype(a, dtype), op.name)
+    axes = reduced_axes(axis, node.shape, f"{op.name}: axis")
+    if op is not ops.sum_ and any(
+        node.shape[index] == 0 for index in axes if index or len(node.shape) == 1
+    ):
+        raise ShapeError(f"{op.name}: axis {axis} of shape {node.shape} is empty")
+    result = op(as_float(node), axes=axes) if axes or op is composites.variance else as_float(node)
+    if node.dtype == bool_ and op in (ops.max_, ops.min_):
+        result = ops.cast(result, dtype=bool_)
+    kept = Shape(dim for index, dim in enumerate(node.shape) if index not in axes)
+    return Tensor(result if keepdims else result.reshaped(kept))
+
+
+def _no_out(out: Any) -> None:
+    if out is not None:
+        raise TraceError("a reduction in a traced program cannot take out=")
+
+
+@bind(np.sum)
+def sum_(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    *,
+    where: Any = None,
+) -> Tensor:
+    _no_out(out)
+    return _reduce(ops.sum_, a if where is None else np.where(where, a, 0), axis, dtype, keepdims)
+
+
+@bind(np.mean)
+def mean(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    *,
+    where: Any = None,
+) -> Any:
+    _no_out(out)
+    if where is None:
+        return _reduce(ops.mean, a, axis, dtype, keepdims)
+    total, count = (sum_(x, axis, dtype, None, keepdims, where=where) for x in (a, np.ones_like(a)))
+    return total / count
+
+
+@bind(np.max, np.amax)
+def max_(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce(ops.max_, a, axis, None, keepdims)
+
+
+@bind(np.min, np.amin)
+def min_(a: Any, axis: Any = None, *, keepdims: bool = False) -> Tensor:
+    return _reduce(ops.min_, a, axis, None, keepdims)
+
+
+@bind(np.var)
+def var(
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: float = 0,
+    keepdims: bool = False,
+    *,
+    correction: float = 0,
+) -> Any:
+    _no_out(out)
+    result = _reduce(composites.variance, a, axis, dtype, keepdims)
+    if (ddof := ddof or correction) == 0:
+        return result
+    shape = as_node(a, "var").shape
+    count = product(shape[index] for index in reduced_axes(axis, shape, "var: axis"))
+    n = Tensor(as_node(count, "var").retyped(result.node.dtype))
+    return result * (n / maximum(n - ddof, 0))
+
+
+def _root_of_squares(total: Tensor) -> Any:
+    """A norm's derivative at zero is zero, as that of `abs` is. `sqrt` would make it NaN."""
+    is_zero = total == 0
+    return where(is_zero, 0, sqrt(where(is_zero, 1, total)))
+
+
+@bind(np.std)
+def std(a: Any, *args: Any, **kwargs: Any) -> Any:
+    return _root_of_squares(var(a, *args, **kwargs))
+
+
+@bind(np.any)
+def _any(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return sum_(astype(truth(a, "any"), f32), axis, keepdims=keepdims) > 0
+
+
+@bind(np.all)
+def _all(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    return ~_any(logical_not(a), axis, keepdims=keepdims)
+
+
+@bind(np.linalg.vector_norm)
+def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Any:
+    if ord == 2:
+        return _root_of_squares(sum_(square(x), axis, keepdims=keepdims))
+    if ord in (math.inf, -math.inf):
+        return (max_ if ord > 0 else min_)(abs_(x), axis, keepdims=keepdims)
+    if ord == 0:
+        return sum_(astype(x != 0, x.dtype), axis, keepdims=keepdims)
+    return sum_(abs_(x) ** ord, axis, keepdims=keepdims) ** (1 / ord)
+
+
+@bind(np.linalg.norm)
+def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    count = len(reduced_axes(axis, x.node.shape, "norm: axis"))
+    if ord is None or (ord == "fro" and count == 2):
+        return _vector_norm(x, axis=axis, keepdims=keepdims)
+    if count != 1 or isinstance(ord, str):
+        raise TraceError(f"numpy.linalg.norm with ord={ord!r} over {count} axes is not supported")
+    return _vector_norm(x, axis=axis, keepdims=keepdims, ord=ord)
+
+
+@bind(np.matmul)
+def matmul(x1: Any, x2: Any) -> Tensor:
+    nodes = [as_node(value, f"matmul: argument {i + 1}") for i, value in enumerate((x1, x2))]
+    dtype, (left, right) = common_dtype((x1, x2), nodes), (node.shape for node in nodes)
+    if not left or not right or left[-1] != right[-2:][0]:
+        raise ShapeError(
+            f"matmul: cannot multiply argument 1 of shape {left} by argument 2 of shape {right}"
+        )
+    a, b = (node.retyped(dtype) for node in nodes)
+    columns = right[-1:] if right[1:] else ()
+    if len(right) <= 2:  # one product, however many leading axes the left has
+        a, b = (
+            a.reshaped(Shape([product(left[:-1]), left[-1]])),
+            b.reshaped(Shape([right[0], product(columns)])),
+        )
+        return Tensor(ops.matmul(a, b).reshaped(Shape([*left[:-1], *columns])))
+    a = a if left[1:] else a.reshaped(Shape([1, *left]))
+    batch = common_shape("matmul", [constant(0.0).spread(Shape(x.shape[:-2])) for x in (a, b)])
+    result = ops.matmul(*(x.spread(Shape([*batch, *x.shape[-2:]])) for x in (a, b)))
+    return Tensor(result.reshaped(Shape([*batch, *left[-2:-1], *columns])))

@@ -1,0 +1,110 @@
+"""Record a function as a graph."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+
+from normc.tracing.locations import located
+from normc.tracing.operands import as_node
+from normc.tracing.tensor import Recording, Tensor, recording
+from normc_ir.core.errors import DTypeError, NormcError, TraceError
+from normc_ir.core.graph import Graph, walk
+from normc_ir.core.node import Node, placeholder
+from normc_ir.core.types import TensorType
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@attrs.frozen(repr=False)
+class IntegerType(TensorType):
+    """An integer argument: the graph takes it as float64, and the function sees its own dtype."""
+
+    integer_dtype: Any
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    function = getattr(function, "func", function)  # behind a functools.partial
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+
+
+def map_arguments(
+    function: Callable[..., Any], arguments: Arguments, change: Callable[[str, Any], Any]
+) -> Arguments:
+    """Apply `change(name, value)` to each argument of a call, in the order of the signature."""
+    if not callable(function):
+        raise DTypeError(f"the program must be a function, got {function!r}")
+    signature = inspect.signature(function)
+    try:
+        bound = signature.bind(*arguments[0], **arguments[1])
+    except TypeError as error:
+        raise DTypeError(f"{signature_text(function)}: {error}") from None
+    for name, value in bound.arguments.items():
+        kind = signature.parameters[name].kind
+        if kind is inspect.Parameter.VAR_POSITIONAL:
+            bound.arguments[name] = tuple(change(f"{name}{i}", x) for i, x in enumerate(value))
+        elif kind is inspect.Parameter.VAR_KEYWORD:
+            bound.arguments[name] = {key: change(key, x) for key, x in value.items()}
+        else:
+            bound.arguments[name] = change(name, value)
+    return bound.args, bound.kwargs
+
+
+def signature_text(function: Callable[..., Any]) -> str:
+    parameters = inspect.signature(function).parameters.values()
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+    return f"{name_of(function)}{bare}"
+
+
+def _with_hints(inputs: list[Node], outputs: list[Node], record: Recording) -> list[Node]:
+    """Name each value after the user's variable that holds it when the function returns."""
+    names: dict[Node, str] = {}
+    for frame in record.frames:
+        for name, value in frame.f_locals.items():
+            if isinstance(value, Tensor) and name != "_":
+                names.setdefault(value.node, name)
+    new = {node: node for node in inputs}
+    for node in walk(outputs):
+        if node not in new:
+            new[node] = attrs.evolve(
+                node,
+                inputs=tuple(new[operand] for operand in node.inputs),
+                name=names.get(node, node.name),
+                location=record.locations.get(node),
+            )
+    return [new[node] for node in outputs]
+
+
+def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
+    """Record `function` as a graph.
+
+    An argument that is a type, such as `nc.f32["N", 768]`, becomes an input of the graph. Any other
+    argument is passed as it is, and so is fixed in the graph.
+    """
+    inputs: list[Node] = []
+
+    def stand_in(name: str, value: Any) -> Any:
+        if not isinstance(value, TensorType):
+            return value
+        inputs.append(placeholder(name, TensorType(value.dtype, value.shape)))
+        tensor = Tensor(inputs[-1])
+        tensor.integer_dtype = value.integer_dtype if isinstance(value, IntegerType) else None
+        return tensor
+
+    record = Recording()
+    token = recording.set(record)
+    try:
+        args, kwargs = map_arguments(function, (args, kwargs), stand_in)
+        result = function(*args, **kwargs)
+        name = name_of(function)
+        if not inputs:
+            raise TraceError(f"{name}: no argument is a type such as nc.f32['N', 768]")
+        results = result if isinstance(result, tuple | list) else [result]
+        outputs = [as_node(value, f"{name}: result {i + 1}") for i, value in enumerate(results)]
+        return Graph(name, inputs, _with_hints(inputs, outputs, record))
+    except NormcError as error:
+        located(error)
+        raise
+    finally:
+        recording.reset(token)
