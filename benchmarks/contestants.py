@@ -41,10 +41,10 @@ def saved_pair(case, target="numpy"):
     return step
 
 
-def direct(case, target="numpy"):
+def direct(case, target="auto"):
     """A built-in called on arrays, or a user's function under nc.jit."""
     function = case.program.function
-    if target != "numpy" or inspect.isfunction(function):
+    if target != "auto" or inspect.isfunction(function):
         function = nc.jit(function, target=target)
     call = inspect.signature(function).bind(**case.inputs(), **case.program.options)
     return functools.partial(function, *call.args, **call.kwargs)

@@ -6,9 +6,9 @@ import sys
 import time
 
 import numpy as np
+from normc_codegen.numba_target import emit_numba
 
 import normc as nc
-from normc_codegen.numba_target import emit_numba
 from normc_codegen.schedule.scheduler import schedule
 from normc_codegen.targets.numpy.emitter import emit_numpy
 

@@ -1,9 +1,11 @@
-"""Try to break the compiler: random graphs through every path, and damaged text through the parser.
+"""Try to break the compiler with random graphs, random programs and damaged text.
 
-    python tests/campaign.py graphs 0 20000
-    python tests/campaign.py graphs 0 500 --target numba
+    python tests/campaign.py graphs 0 20000 --target native
+    python tests/campaign.py programs 0 2000 --target native --processor avx2
     python tests/campaign.py text 0 10000
 
+Graphs are small, use every op, and are compared with the interpreter. Most have shrunken blocks.
+Programs have real sizes and the shipped constants, and are compared with float64 NumPy and torch.
 `test_campaign.py` runs a small slice of each.
 """
 
@@ -17,36 +19,62 @@ import warnings
 from unittest import mock
 
 import numpy as np
-import onnx
-import onnxruntime
 
 import normc as nc
+from guard_pages import guarded
 from normc.checking import samples
 from normc.checking.conditioning import conditioning, distance, tolerance
-from normc_codegen.schedule import scheduler
-from normc_codegen.targets.numpy import emitter
+from normc_codegen import machine
+from normc_codegen.targets.native import compiler
 from normc_ir.interpreter import evaluate
 from normc_ir.text.parser import parse_type
 from random_graphs import random_graph
-from support import as_tuple
+from random_programs import random_program
+from support import as_tuple, double
 
+# These keep the order of the dimensions in memory.
 LAYOUTS = [
     np.asarray,
-    lambda x: np.array(x, order="F"),
     lambda x: np.flip(np.flip(x).copy())[...] if x.ndim else x,
     lambda x: np.stack([x, x], -1)[..., 0],
+    lambda x: np.concatenate([x, x], -1)[..., : x.shape[-1]] if x.ndim else x,
     lambda x: x.astype(x.dtype.newbyteorder()) if x.dtype.kind == "f" else x,
 ]
+PROCESSORS = {
+    "avx2": ("haswell", "+avx2,+fma,+f16c"),
+    "baseline": ("x86-64", ""),
+}
 
 
-@contextlib.contextmanager
+def in_any_layout(x, rng):
+    order = rng.permutation(x.ndim) if rng.random() < 0.5 else np.arange(x.ndim)
+    layout = LAYOUTS[rng.integers(len(LAYOUTS) - 1)]
+    return layout(np.array(x.transpose(order), order="C")).transpose(np.argsort(order))
+
+
 def small_blocks(row_limit):
     """Makes small arrays take the paths of large ones: many blocks, cut rows, accumulators."""
-    with (
-        mock.patch.multiple(scheduler, ROW_LIMIT=row_limit, _NOT_WORTH_CUTTING=row_limit // 2 - 1),
-        mock.patch.object(emitter, "BLOCK_BYTES", 32 * row_limit),
-    ):
-        yield
+    return mock.patch.multiple(
+        machine,
+        ROW_LIMIT=row_limit,
+        UNCUT=row_limit // 2 - 1,
+        BLOCK_BYTES=32 * row_limit,
+        STRIP=2,
+        SMALLEST_BLOCK=row_limit,
+        TERMS_PER_PART=1,
+        TILE=4 * row_limit,
+        TILED_ROW=row_limit,
+        BYPASS_BYTES=4000,
+        LONGEST_FUNCTION=row_limit * 4,
+    )
+
+
+def built_for(processor):
+    """Kernels made meanwhile use only the instructions of an older x86 processor."""
+    if processor == "host":
+        return contextlib.nullcontext()
+    older = machine.Processor(compiler.host().triple, *PROCESSORS[processor])
+    return mock.patch.object(compiler, "host", lambda: older)
 
 
 def derived(graph, seed):
@@ -64,19 +92,52 @@ def derived(graph, seed):
 
 
 def check_layouts(kernel, arrays, rng):
-    """Any layout gives the same bits, and so does writing over the inputs."""
-    expected = [y.tobytes() for y in as_tuple(kernel(*arrays))]
-    others = [LAYOUTS[rng.integers(len(LAYOUTS))](x) for x in arrays]
-    results = as_tuple(kernel(*others))
-    assert [y.tobytes() for y in results] == expected, "a layout changes the result"
+    """Any layout gives the result. Writing over inputs, or beside guard pages, gives its bits."""
+    expected = as_tuple(kernel(*arrays))
+
+    def is_same(results):
+        return [y.tobytes() for y in as_tuple(results)] == [y.tobytes() for y in expected]
+
+    if kernel.target == "numpy":
+        others = [LAYOUTS[rng.integers(len(LAYOUTS))](in_any_layout(x, rng)) for x in arrays]
+        assert is_same(kernel(*others)), "a layout changes the result"
+    else:  # the loops follow the layout, and with them the order of each sum
+        others = [in_any_layout(x, rng) for x in arrays]
+        exact = evaluate(kernel.graph, arrays, kernel.graph.outputs)
+        assert agrees(kernel.graph, arrays, as_tuple(kernel(*others)), exact), "a layout is misread"
     copies = list(map(np.array, arrays))
     free = {(x.shape, x.dtype): x for x in copies}
-    out = tuple(free.pop((y.shape, y.dtype), None) for y in results)
-    results = as_tuple(kernel(*copies, out=out if out[1:] else out[0]))
-    assert [y.tobytes() for y in results] == expected, "out= changes the result"
+    out = tuple(free.pop((y.shape, y.dtype), None) for y in expected)
+    assert is_same(kernel(*copies, out=out if out[1:] else out[0])), "out= changes the result"
+    for at_end in True, False:
+        out = tuple(guarded(np.zeros_like(y), at_end) for y in expected)
+        results = kernel(*(guarded(x, at_end) for x in arrays), out=out if out[1:] else out[0])
+        assert is_same(results), "guard pages change the result"
+
+
+@np.errstate(all="ignore")
+def agrees(graph, arrays, results, exact, work=None):
+    """Within the contract, and what rounding in `work` explains."""
+    work = work or (nc.f64 if nc.f64 in graph.precisions else nc.f32)
+    exact = [np.asarray(x, np.float64) for x in exact]
+
+    def is_within(slacks):
+        return all(
+            y.shape == x.shape
+            and np.all(
+                np.minimum(distance(y, x), distance(y, x.astype(y.dtype)))
+                <= np.maximum(*(tolerance(np.nan_to_num(x), t) for t in (dtype, work))) + slack
+            )
+            for y, x, dtype, slack in zip(results, exact, graph.precisions, slacks, strict=True)
+        )
+
+    return is_within([0] * len(exact)) or any(map(is_within, conditioning(graph, arrays, 0, work)))
 
 
 def check_export(graph, arrays, exact):
+    import onnx
+    import onnxruntime
+
     onnx.checker.check_model(model := nc.onnx.export(graph), full_check=True)
     if any(node.dtype == nc.bf16 for node in graph.nodes):  # onnxruntime takes no bfloat16 arrays
         results = as_tuple(nc.interpret(nc.onnx.load(model), *arrays))
@@ -88,20 +149,7 @@ def check_export(graph, arrays, exact):
         results = session.run(None, dict(zip(graph.input_names, arrays, strict=True)))
     # An export rounds after each op, in float32 wherever the graph is no wider.
     narrow = nc.f32 if any(node.dtype.precision in (8, 11, 24) for node in graph.nodes) else nc.f64
-
-    def agrees(slacks):
-        return all(
-            np.all(
-                np.minimum(distance(y, x), distance(y, x.astype(y.dtype)))
-                <= np.maximum(*(tolerance(np.nan_to_num(x), t) for t in (node.dtype, narrow)))
-                + slack
-            )
-            for y, x, node, slack in zip(results, exact, graph.outputs, slacks, strict=True)
-        )
-
-    assert agrees([0] * len(exact)) or any(map(agrees, conditioning(graph, arrays, 0, narrow))), (
-        "the export disagrees"
-    )
+    assert agrees(graph, arrays, results, exact, narrow), "the export disagrees"
 
 
 def check_bounds(graph, arrays, exact, rng):
@@ -121,25 +169,51 @@ def check_bounds(graph, arrays, exact, rng):
 
 
 def check_graph(seed, target="numpy"):
-    # Numba's loops take whole vectors, then a short one, and only along axes that are long enough.
-    long_axis = [None, 33, 64, None, 75][seed % 5] if target == "numba" else None
+    # Loops take whole vectors, then a short one, and only along axes that are long enough.
+    long_axis = [None, 33, 64, None, 75][seed % 5] if target == "native" else None
     graph, rng = derived(random_graph(seed, long_axis=long_axis), seed), np.random.default_rng(seed)
     parsed = nc.parse(str(graph))
     assert str(parsed) == str(graph), "the text changes"
-    with small_blocks(8 if seed % 2 else 400):
+    arrays = samples.sample_inputs(graph, {"N": 4, "M": 3}, rng)
+    with contextlib.nullcontext() if seed % 11 == 0 else small_blocks(8 if seed % 2 else 400):
         kernel = nc.compile(parsed, target)
-        if target == "numba":
-            limits = {"SERIAL_LIMIT": 40, "PARTS_LIMIT": 8, "CACHE_LIMIT": 4000}
-            kernel.function.__globals__.update(limits)
         report = nc.check(kernel, seed=seed)
         assert report.ok, report
-    arrays = samples.sample_inputs(graph, {"N": 4, "M": 3}, rng)
-    check_layouts(kernel, arrays, rng)
+        if target == "numpy" or seed % 3 == 0:  # each layout takes another compilation
+            check_layouts(kernel, arrays, rng)
     if target == "numpy":
         exact = [y.astype(float) for y in evaluate(graph, arrays, graph.outputs)]
         with np.errstate(all="ignore"):
             check_export(graph, arrays, exact)
             check_bounds(graph, arrays, exact, rng)
+
+
+def torch_gradients(formula, arrays, cotangents):
+    import torch
+
+    inputs = [double(x).requires_grad_() for x in arrays]
+    outputs = formula(torch, *inputs)
+    total = sum((y * double(seed)).sum() for y, seed in zip(outputs, cotangents, strict=True))
+    return [x.numpy() for x in torch.autograd.grad(total, inputs, materialize_grads=True)]
+
+
+def check_program(seed, target="numpy"):
+    """Odd seeds check a gradient, and need torch."""
+    formula, arrays, graph = random_program(seed)
+    rng, exact = np.random.default_rng(seed), formula(np, *(x.astype(np.float64) for x in arrays))
+    if seed % 2:
+        cotangents = [np.asarray(rng.standard_normal(y.shape), arrays[0].dtype) for y in exact]
+        exact = torch_gradients(formula, arrays, cotangents)
+        graph, arrays = nc.vjp(graph), arrays + cotangents
+    kernel, outs = nc.compile(graph, target), [None] * len(exact)
+    if seed % 3 == 0:
+        arrays = [in_any_layout(x, rng) for x in arrays]
+    elif seed % 3 == 1:
+        at_end = seed % 5 > 0
+        arrays = [guarded(x, at_end) for x in arrays]
+        outs = [guarded(np.zeros(y.shape, arrays[0].dtype), at_end) for y in exact]
+    results = as_tuple(kernel(*arrays, out=tuple(outs) if outs[1:] else outs[0]))
+    assert agrees(graph, arrays, results, exact), "it disagrees with float64"
 
 
 SCRAPS = [
@@ -190,26 +264,32 @@ def check_text(seed, target="numpy"):
                     nc.compile(result, target)
 
 
+CHECKS = {"graphs": check_graph, "programs": check_program, "text": check_text}
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("what", choices=["graphs", "text"])
+    parser.add_argument("what", choices=CHECKS)
     parser.add_argument("first", type=int)
     parser.add_argument("end", type=int)
     parser.add_argument("--target", default="numpy")
+    parser.add_argument("--step", type=int, default=1)
+    parser.add_argument("--processor", choices=["host", *PROCESSORS], default="host")
     options = parser.parse_args()
     if options.end <= options.first:
         parser.error(f"end must be above first, got {options.end} and {options.first}")
     warnings.simplefilter("error", RuntimeWarning)
-    failures = 0
-    for seed in range(options.first, options.end):
+    failures, seeds = 0, range(options.first, options.end, options.step)
+    for seed in seeds:
         try:
-            {"graphs": check_graph, "text": check_text}[options.what](seed, options.target)
+            with built_for(options.processor):
+                CHECKS[options.what](seed, options.target)
         except Exception as error:
             failures += 1
-            print(f"seed {seed}:", *traceback.format_exception(error)[-2:], flush=True)
-    print(f"{options.end - options.first - failures} passed, {failures} failed")
+            print(f"seed {seed}:", traceback.format_exception_only(error)[0][:2000], flush=True)
+    print(f"{len(seeds) - failures} passed, {failures} failed")
     return bool(failures)
 
 

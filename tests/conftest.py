@@ -1,19 +1,19 @@
+import platform
+
 import pytest
 
-from campaign import small_blocks
-from normc.jit.kernel import TARGETS
+from campaign import PROCESSORS, built_for, small_blocks
 
 
-@pytest.fixture(autouse=True, scope="session")
-def private_cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("NORMC_CACHE_DIR", str(tmp_path_factory.mktemp("machine_code")))
-        yield
-
-
-@pytest.fixture(params=TARGETS)
+@pytest.fixture(params=["numpy", "native"])
 def target(request):
     return request.param
+
+
+@pytest.fixture(params=["host", *PROCESSORS] if platform.machine() == "x86_64" else ["host"])
+def processor(request):
+    with built_for(request.param):
+        yield
 
 
 @pytest.fixture

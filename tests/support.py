@@ -3,7 +3,6 @@
 import functools
 
 import numpy as np
-import torch
 
 import normc as nc
 from normc_ir.core.types import as_dtype
@@ -28,6 +27,8 @@ def on(target, program):
 
 
 def double(array):
+    import torch  # here, since the tests under emulation have none
+
     return torch.from_numpy(np.array(array, bool if array.dtype == bool else np.float64))
 
 
@@ -45,8 +46,8 @@ def assert_accurate(got, expected, tolerance=None):
 def standardized(x, axes, eps=1e-5):
     centered = x - x.mean(axes, keepdim=True)
     centered = centered - centered.mean(axes, keepdim=True)
-    return centered / torch.sqrt((centered**2).mean(axes, keepdim=True) + eps)
+    return centered / ((centered**2).mean(axes, keepdim=True) + eps).sqrt()
 
 
 def rms(x, eps=1e-5):
-    return x / torch.sqrt((x**2).mean(-1, keepdim=True) + eps)
+    return x / ((x**2).mean(-1, keepdim=True) + eps).sqrt()

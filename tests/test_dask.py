@@ -86,7 +86,7 @@ def test_on_two_worker_processes():
     )
     with cluster, Client(cluster):
         layer, batch = dask.compute(
-            on("numba", nc.layer_norm)(lazy, gamma), nc.batch_norm_train(lazy)
+            on("native", nc.layer_norm)(lazy, gamma), nc.batch_norm_train(lazy)
         )
     assert_accurate(layer, standardized(double(x), -1) * double(gamma))
     assert_accurate(batch, standardized(double(x), (0, 2)))

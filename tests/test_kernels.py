@@ -12,6 +12,7 @@ import pytest
 import normc as nc
 import transformer_norms
 from catalog import CATALOG
+from normc_codegen.targets.numpy.module import Emitted
 from normc_ir.core.layout import in_c_order
 from normc_ir.core.node import placeholder
 from random_graphs import random_graph
@@ -23,6 +24,10 @@ ROWS, WIDTH = nc.f32["N", 96], nc.f32[96]
 @pytest.fixture
 def layer_norm(target):
     return nc.compile(nc.trace(nc.layer_norm, ROWS, WIDTH), target)
+
+
+def edited(kernel, source):
+    return nc.Kernel(kernel.graph, "numpy", Emitted(kernel.name, source))
 
 
 def python(*arguments, **options):
@@ -44,19 +49,20 @@ layer_norm(np.ones((2, 96), "f4"), np.ones(5, "f4"))
     assert "\nValueError: layer_norm: gamma must be f32[96], got shape (5,)" in result.stderr
 
 
-def test_emitted_files_pass_ruff(target, tmp_path):
+def test_emitted_files_pass_ruff(tmp_path):
     graphs = [entry.graph() for entry in CATALOG.values()] + list(map(random_graph, range(60)))
     for index, graph in enumerate(graphs):
-        nc.compile(graph, target).save(tmp_path / f"kernel_{index}.py")
+        nc.compile(graph).save(tmp_path / f"kernel_{index}.py")
     result = python("-m", "ruff", "check", "--isolated", "--no-cache", tmp_path)
     assert result.returncode == 0, result.stdout
 
 
-def test_the_text_is_the_same_on_every_run(target):
-    script = f"""
+def test_the_text_is_the_same_on_every_run():
+    script = """
 import normc as nc, random_graphs
-for seed in range(30):
-    print(nc.compile(random_graphs.random_graph(seed), {target!r}).source)
+from normc_codegen.targets.native.segments import loops_text
+for graph in map(random_graphs.random_graph, range(30)):
+    print(nc.compile(graph).source, loops_text(graph))
 """
     here = os.path.dirname(__file__)
     runs = [
@@ -137,7 +143,7 @@ def test_several_outputs_in_place(target):
     [
         ("1e-05", "1e-06"),
         ("variance + 1e-05", "np.maximum(variance, 1e-05)"),
-        ("square > 4 * variance", "square > 1e9 * variance"),
+        ("drift > 4 * variance", "drift > 1e9 * variance"),
         ("while off_center(", "while False and off_center("),
         ("over=range_errors, ", ""),
         ("range(0, count, step)", "range(0, count - step + 1, step)"),
@@ -156,7 +162,7 @@ def test_check_catches_a_damaged_kernel(old, new):
         .replace("np.empty", "np.zeros")
         .replace("= empty", "= np.zeros")
     )
-    report = nc.check(nc.Kernel(kernel.graph, "numpy", kernel.name, source))
+    report = nc.check(edited(kernel, source))
     assert not report.ok
     assert "DISAGREES" in str(report)
 
@@ -164,9 +170,7 @@ def test_check_catches_a_damaged_kernel(old, new):
 def test_check_says_where():
     kernel = nc.compile(nc.trace(nc.rms_norm, ROWS))
     source = kernel.source.replace("return y if", "y[2, 7] += 0.5\n    return y if")
-    (worst,) = nc.check(
-        nc.Kernel(kernel.graph, "numpy", kernel.name, source), normal(4, 96)
-    ).outputs
+    (worst,) = nc.check(edited(kernel, source), normal(4, 96)).outputs
     assert (worst.index, worst.error) == ((2, 7), pytest.approx(0.5, rel=1e-4))
 
 
@@ -192,10 +196,10 @@ def test_check_allows_a_rounded_sum_no_more_than_it_explains():
     assert nc.check(kernel).ok
     source, count = re.subn(r"(?m)^(        variance = .*)$", r"\1 * 1.01", kernel.source)
     assert count == 1  # in the branch that centres again
-    assert not nc.check(nc.Kernel(kernel.graph, "numpy", kernel.name, source)).ok
+    assert not nc.check(edited(kernel, source)).ok
 
 
-def test_parameters_keep_names_that_only_the_loops_use(target):
+def test_parameters_keep_their_names(target):
     def aligned(x, width, minimum, lanes, shared):
         return np.maximum(x * width, minimum) + lanes + shared
 
@@ -235,8 +239,8 @@ def test_a_value_equals_its_own_minimum(formula, axis, target):
         lambda m, x, y: np.where(m, 2, x),
     ],
 )
-def test_where_with_sparse_and_irregular_masks(program, dtype):
-    rng, jitted = np.random.default_rng(0), nc.jit(program)
+def test_where_with_sparse_and_irregular_masks(program, dtype, target):
+    rng, jitted = np.random.default_rng(0), nc.jit(program, target=target)
     x, y = rng.choice(dtype([1.5, -3, 0, np.inf, np.nan]), (2, 90, 100))
     for shape in x.shape, (100,), (90, 1):
         for share in 0.01, 0.5, 1:

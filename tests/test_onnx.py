@@ -53,7 +53,7 @@ def test_all_of_onnxs_cases_are_found():
     assert len(CASES) >= 122
 
 
-@pytest.mark.parametrize("runner", ["interpreter", "numpy", "numba"])
+@pytest.mark.parametrize("runner", ["interpreter", "numpy", "native"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_onnxs_own_cases(case, runner):
     graph = load(case.model)

@@ -42,7 +42,7 @@ def test_no_import_circle(depth):
     [
         ("normc_ir", ()),
         ("normc_codegen.schedule", ("normc_codegen.machine",)),
-        ("normc_codegen", ("jinja2", "llvmlite", "numba")),
+        ("normc_codegen", ("jinja2", "llvmlite")),
     ],
 )
 def test_imports_run_one_way(package, allowed):

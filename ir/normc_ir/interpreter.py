@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from normc_ir.core.arguments import argument, check_eps, size_of
+from normc_ir.core.arguments import argument, check_eps, size_of, wrong_shape
 from normc_ir.core.errors import DTypeError, ShapeError, from_builtin
 from normc_ir.core.graph import Graph, walk
 from normc_ir.core.node import Node
@@ -44,8 +44,8 @@ def bind_shapes(graph: Graph, shapes: Sequence[tuple[int, ...]]) -> dict[str, in
     """Check the shapes of a call alone, and return the value of each symbol."""
     sizes = _read_sizes(graph, [np.broadcast_to(False, shape) for shape in shapes])
     for node, shape in zip(graph.inputs, shapes, strict=True):
-        if shape != node.shape.resolve(sizes):
-            raise ShapeError(f"{argument_rule(graph, node)}, got shape {shape}")
+        if shape != (expected := node.shape.resolve(sizes)):
+            raise ShapeError(wrong_shape(argument_rule(graph, node), shape, expected))
     _refuse_empty_axes(graph, sizes)
     return sizes
 

@@ -244,7 +244,7 @@ class LayerNorm(_TrailingNorm):
         affine: bool = True,
         bias: bool = True,
         dtype: Any = np.float32,
-        target: str = "numpy",
+        target: str = "auto",
     ) -> None:
         super().__init__(shape, eps, affine, bias, dtype, target)
 
@@ -259,7 +259,7 @@ class RMSNorm(_TrailingNorm):
         *,
         affine: bool = True,
         dtype: Any = np.float32,
-        target: str = "numpy",
+        target: str = "auto",
     ) -> None:
         super().__init__(shape, eps, affine, False, dtype, target)
 
@@ -275,7 +275,7 @@ class _ChannelNorm(Layer):
         affine: bool = False,
         channel_axis: int = 1,
         dtype: Any = np.float32,
-        target: str = "numpy",
+        target: str = "auto",
     ) -> None:
         self.channels = _positive(channels, f"{type(self).__name__}: channels")
         self.channel_axis = integer(channel_axis, f"{type(self).__name__}: channel_axis")

@@ -45,7 +45,7 @@ def _built_in(function: Callable[Parameters, Any]) -> Callable[Parameters, Any]:
         return {"x": free[:1] if is_tiny else free}
 
     arrays = ("x", "gamma", "beta", "mean", "var")
-    PROGRAMS[function.__name__] = Jitted(function, "numpy", symbolic_axes, arrays)
+    PROGRAMS[function.__name__] = Jitted(function, "auto", symbolic_axes, arrays)
     return cast(Callable[Parameters, Any], PROGRAMS[function.__name__])
 
 

@@ -1,21 +1,45 @@
-"""Scheduling, step 2b: build values so that few of them are large.
+"""Build values so that few of them are large.
 
 Small factors are multiplied together before they meet a large array, and factors that do not vary
 along a sum are taken out of it.
 """
 
 import math
-from collections.abc import Collection, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
+import attrs
 import numpy as np
 
 from normc_codegen.schedule.axes import Axes, among, union, volume, without
-from normc_codegen.schedule.plan import REDUCTIONS, Value, View
-from normc_ir.core.node import OPS
+from normc_codegen.schedule.storage import (
+    View,
+)
+from normc_codegen.schedule.values import (
+    Apply,
+    Center,
+    Count,
+    Indicator,
+    Literal,
+    Load,
+    Matmul,
+    Merge,
+    Moment,
+    Moments,
+    Round,
+    Statistic,
+    Total,
+    Value,
+    number_of,
+)
+from normc_ir import ops
+from normc_ir.core.node import Op
 from normc_ir.core.sizes import Dim, Size, symbols_of
+from normc_ir.core.types import DType, bool_, f64
 
 _MAX_FACTORS = 8  # keeps the work per node bounded on long chains of products
+
+SomeValue = TypeVar("SomeValue", bound=Value)
 
 
 class Factor(NamedTuple):
@@ -23,8 +47,12 @@ class Factor(NamedTuple):
     divides: bool = False
 
 
+def _union_of(values: Iterable[Value]) -> Axes:
+    return union(*(value.axes for value in values))
+
+
 def _axes_of(factors: list[Factor]) -> Axes:
-    return union(*(factor.value.axes for factor in factors))
+    return _union_of(factor.value for factor in factors)
 
 
 class Builder:
@@ -33,39 +61,70 @@ class Builder:
     def __init__(self, large_spaces: Collection[Axes], nonempty: Collection[Dim]) -> None:
         self._large_spaces = set(large_spaces)
         self._nonempty = nonempty
-        self._values: dict[Hashable, Value] = {}
+        self._values: dict[object, Value] = {}
         self._age: dict[Value, int] = {}
         self._factors: dict[Value, list[Factor]] = {}
         self._dissolvable: set[Value] = set()
 
-    def make(self, op: str, *inputs: Value, detail: Any = None, is_bool: bool = False) -> Value:
-        key = op, inputs, repr(detail) if op == "literal" else detail
-        if key not in self._values:
-            axes = detail.axes if op == "load" else union(*(value.axes for value in inputs))
-            kept = without(axes, detail) if op in REDUCTIONS else axes
-            value = self._values[key] = Value(op, inputs, kept, detail, is_bool)
-            self._age[value] = len(self._age)
-        return self._values[key]
+    def _unique(self, value: SomeValue) -> SomeValue:
+        # By its text, a literal tells -0.0 from 0.0 and True from 1.0, and NaN equals itself.
+        is_literal = isinstance(value, Literal)
+        fields = repr(number_of(value)) if is_literal else attrs.astuple(value, recurse=False)
+        known = self._values.setdefault((type(value), fields), value)
+        self._age.setdefault(known, len(self._age))
+        assert isinstance(known, type(value))
+        return known
 
     def literal(self, number: float) -> Value:
-        return self.make("literal", detail=number, is_bool=isinstance(number, bool))
+        return self._unique(Literal((), (), bool_ if isinstance(number, bool) else f64, number))
 
     def size(self, dim: Dim) -> Value:
-        return self.make("size", detail=dim) if isinstance(dim, Size) else self.literal(float(dim))
+        if isinstance(dim, Size):
+            return self._unique(Count((), (), f64, dim))
+        return self.literal(float(dim))
 
     def load(self, view: View) -> Value:
-        return self.make("load", detail=view, is_bool=not view.storage.type.dtype.is_float)
+        return self._unique(Load((), view.axes, view.storage.type.dtype, view))
 
-    def apply(self, op: str, *inputs: Value, is_bool: bool = False) -> Value:
-        """An elementwise op of the IR. On literals it is computed now."""
-        if op == "where" and inputs[0].op == "literal":
-            return inputs[1 if inputs[0].detail else 2]
-        if all(value.op == "literal" for value in inputs):
-            evaluate = OPS[op].evaluate
-            assert evaluate is not None
+    def apply(self, op: Op, *inputs: Value, is_bool: bool = False) -> Value:
+        """On literals it is computed now."""
+        numbers = list(map(number_of, inputs))
+        if op is ops.where and numbers[0] is not None:
+            return inputs[1 if numbers[0] else 2]
+        if None not in numbers:
+            assert op.evaluate is not None
             with np.errstate(all="ignore"):
-                return self.literal(evaluate(*(np.array(x.detail) for x in inputs)).item())
-        return self.make(op, *inputs, is_bool=is_bool)
+                return self.literal(op.evaluate(*map(np.array, numbers)).item())
+        return self._unique(Apply(inputs, _union_of(inputs), bool_ if is_bool else f64, op))
+
+    def indicator(self, x: Value) -> Value:
+        if isinstance(x, Literal):
+            return self.literal(float(x.number))
+        return self._unique(Indicator((x,), x.axes, f64))
+
+    def round(self, x: Value, dtype: DType) -> Value:
+        if not isinstance(x, Literal):
+            return self._unique(Round((x,), x.axes, dtype))
+        with np.errstate(all="ignore"):
+            return self.literal(float(np.array(x.number).astype(dtype.dtype)))
+
+    def total(self, merge: Merge, over: Axes, *inputs: Value) -> Value:
+        return self._unique(Total(inputs, without(_union_of(inputs), over), f64, over, merge))
+
+    def moments(self, x: Value, over: Axes) -> Value:
+        return self._unique(Moments((x,), without(x.axes, over), f64, over))
+
+    def statistic(self, moments: Value, moment: Moment) -> Value:
+        return self._unique(Statistic((moments,), moments.axes, f64, moment))
+
+    def center(self, moments: Value) -> Value:
+        return self._unique(Center((*moments.inputs, moments), moments.space, f64))
+
+    def matmul(self, *operands: Value) -> Value:
+        return self._unique(Matmul(operands, _union_of(operands), f64))
+
+    def with_inputs(self, value: Value, inputs: Sequence[Value]) -> Value:
+        return self._unique(attrs.evolve(value, inputs=tuple(inputs)))
 
     # Products
 
@@ -88,14 +147,14 @@ class Builder:
 
     def _gather_literals(self, factors: list[Factor]) -> list[Factor]:
         """One literal in place of several, unless that one would overflow or underflow."""
-        literals = [factor for factor in factors if factor.value.op == "literal"]
-        if literals[1:] and all(1e-9 < abs(value.detail) < 1e9 for value, _ in literals):
-            above = math.prod(value.detail for value, divides in literals if not divides)
-            below = math.prod(value.detail for value, divides in literals if divides)
+        literals = [(x.number, divides) for x, divides in factors if isinstance(x, Literal)]
+        if literals[1:] and all(1e-9 < abs(number) < 1e9 for number, _ in literals):
+            above = math.prod(number for number, divides in literals if not divides)
+            below = math.prod(number for number, divides in literals if divides)
             divides = abs(above) == 1 != abs(below)
             merged = Factor(self.literal(below / above if divides else above / below), divides)
-            factors = [*(factor for factor in factors if factor not in literals), merged]
-        return [f for f in factors if not (f.value.op == "literal" and f.value.detail == 1)]
+            factors = [*(f for f in factors if not isinstance(f.value, Literal)), merged]
+        return [f for f in factors if number_of(f.value) != 1]
 
     def _chain(self, factors: list[Factor]) -> Value:
         """Multiply in the given order, with the divisions last."""
@@ -104,9 +163,9 @@ class Builder:
         result = pending.pop(0).value if pending and not pending[0].divides else self.literal(1.0)
         for value, divides in pending:
             if value is self.literal(-1.0):
-                result = self.apply("negative", result)
+                result = self.apply(ops.negative, result)
             else:
-                result = self.apply("divide" if divides else "multiply", result, value)
+                result = self.apply(ops.divide if divides else ops.multiply, result, value)
         if factors[1:] and result.axes not in self._large_spaces:
             self._factors.setdefault(result, factors)
         return result
@@ -140,7 +199,7 @@ class Builder:
         for factor in self._dissolve([Factor(value)]):
             first, *rest = self._factors.get(factor.value, [factor])
             innermost = set(factor.value.axes[-1:])
-            free = first.value.op == "load" and innermost.isdisjoint(_axes_of(rest))
+            free = isinstance(first.value, Load) and innermost.isdisjoint(_axes_of(rest))
             factors += [first, *rest] if free and not factor.divides else [factor]
         return factors
 
@@ -154,7 +213,7 @@ class Builder:
         inside = [factor for factor in factors if among(axes, factor.value.axes)]
         outside = [factor for factor in factors if not among(axes, factor.value.axes)]
         total = self._chain([Factor(self._sum_varying(inside, axes)), *outside])
-        if any(factor.value.op != "literal" for factor in outside):
+        if any(not isinstance(factor.value, Literal) for factor in outside):
             return self.zero_if_empty(total, volume(axes))
         return total
 
@@ -164,7 +223,7 @@ class Builder:
         if count != 0 and all(Size(1, (name,)) in self._nonempty for name in symbols_of(count)):
             return total
         return self.apply(
-            "where", self.apply("less", zero, self.size(count), is_bool=True), total, zero
+            ops.where, self.apply(ops.less, zero, self.size(count), is_bool=True), total, zero
         )
 
     def _sum_varying(self, factors: list[Factor], axes: Axes) -> Value:
@@ -176,7 +235,7 @@ class Builder:
         if large and small and (inner := without(axes[1:], _axes_of(small))):
             rest = without(axes, inner)
             partial = self._sum_varying(large, inner)
-            return self.make("sum", self._chain([Factor(partial), *small]), detail=rest)
+            return self.total(Merge.sum, rest, self._chain([Factor(partial), *small]))
         if large and small and _axes_of(small) != space:
             operands = [self._grouped_product(large), self._grouped_product(small)]
         elif not small and len(large) > 1 and not large[-1].divides and space[-1] in axes:
@@ -184,4 +243,4 @@ class Builder:
             operands.sort(key=self._age.__getitem__)
         else:
             operands = [self._grouped_product(factors)]
-        return self.make("sum", *operands, detail=axes)
+        return self.total(Merge.sum, axes, *operands)

@@ -1,15 +1,13 @@
-"""Scheduling, step 1b: merge the axes that always travel together, and put all in memory order."""
+"""Merge the axes that always travel together, and put all in memory order."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import attrs
 
+from normc_codegen import machine
 from normc_codegen.schedule.placement import Unknown
 from normc_ir.core.sizes import Dim, factor_of, product, symbols_of
-
-# How long to take a symbolic size to be, where the scheduler must compare sizes.
-_TYPICAL_SYMBOL = 64
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -24,6 +22,7 @@ class Axis:
 
 
 Axes = tuple[Axis, ...]
+Strided = dict[Unknown, Dim]  # an array's axes in its memory order, each with its stride
 
 
 def union(*groups: Iterable[Axis]) -> Axes:
@@ -44,7 +43,7 @@ def volume(axes: Iterable[Axis | Unknown]) -> Dim:
 
 
 def estimate(dim: Dim) -> int:
-    return int(factor_of(dim) * _TYPICAL_SYMBOL ** len(symbols_of(dim)))
+    return int(factor_of(dim) * machine.TYPICAL_SIZE ** len(symbols_of(dim)))
 
 
 def is_at_most(dim: Dim, limit: int) -> bool:
@@ -52,11 +51,11 @@ def is_at_most(dim: Dim, limit: int) -> bool:
     return isinstance(dim, int) and dim <= limit
 
 
-def _memory_order(arrays: Sequence[list[Unknown]]) -> list[Unknown]:
+def memory_order(arrays: Iterable[Strided]) -> list[Unknown]:
     """Follow the largest array, and slot in the axes of the others beside their neighbours."""
     order: list[Unknown] = []
     seen: set[Unknown] = set()
-    for axes in sorted(arrays, key=lambda axes: -estimate(volume(axes))):
+    for axes in sorted(map(list, arrays), key=lambda axes: -estimate(volume(axes))):
         for index, axis in enumerate(axes):
             if axis not in seen:
                 following = next((later for later in axes[index:] if later in seen), None)
@@ -66,18 +65,19 @@ def _memory_order(arrays: Sequence[list[Unknown]]) -> list[Unknown]:
 
 
 def merge_axes(
-    arrays: Sequence[list[Unknown]], reductions: Sequence[list[Unknown]]
+    arrays: Sequence[Strided], reductions: Sequence[list[Unknown]]
 ) -> dict[Unknown, Axis]:
     """Map each axis of the arrays in memory to a final one, which neighbours may share.
 
-    Two axes merge if they are adjacent in every array, and every reduction takes both or neither.
+    Two axes merge if no array has a gap between them, and every reduction takes both or neither.
     """
     after: dict[Unknown | None, set[Unknown | None]] = defaultdict(set)
     before: dict[Unknown | None, set[Unknown | None]] = defaultdict(set)
-    for axes in arrays:
-        for outer, inner in zip([None, *axes], [*axes, None], strict=True):
-            after[outer].add(inner)
-            before[inner].add(outer)
+    for strides in arrays:
+        for outer, inner in zip([None, *strides], [*strides, None], strict=True):
+            has_gap = outer and inner and strides[outer] != product([strides[inner], inner.size])
+            after[outer].add(None if has_gap else inner)
+            before[inner].add(None if has_gap else outer)
     reduced_by = defaultdict(set)
     for index, axes in enumerate(reductions):
         for axis in axes:
@@ -85,7 +85,7 @@ def merge_axes(
 
     runs: list[list[Unknown]] = []
     run_of: dict[Unknown, list[Unknown]] = {}
-    for axis in _memory_order(arrays):
+    for axis in memory_order(arrays):
         outer, *others = before[axis]
         if (
             outer

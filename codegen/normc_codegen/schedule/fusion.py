@@ -1,57 +1,66 @@
-"""Scheduling, step 3b: put jobs in order, and join those that can share a sweep over memory."""
+"""Put passes in order, and fuse those that can share a trip over memory."""
 
 import bisect
 from collections import defaultdict
 
 from normc_codegen.schedule.axes import without
-from normc_codegen.schedule.plan import Pass, Storage, Value, Write
+from normc_codegen.schedule.plan import Pass, Write
+from normc_codegen.schedule.storage import (
+    Storage,
+)
+from normc_codegen.schedule.values import (
+    Load,
+    Value,
+)
 from normc_ir.core.graph import walk
 
 
-def _roots(job: Pass) -> list[Value]:
-    return [write.value for write in job.writes]
+def _roots(pass_: Pass) -> list[Value]:
+    return [write.value for write in pass_.writes]
 
 
-def _levels(jobs: list[Pass]) -> dict[Pass, int]:
-    """Run each job as late as it can go without adding a pass.
+def _turns(passes: list[Pass]) -> dict[Pass, int]:
+    """Run each pass as late as it can go without adding a trip.
 
-    Jobs then share sweeps, and outputs are written last, which lets them overwrite inputs. A
-    settling job's pivot is always read together with its drift, so it needs no entry of its own.
+    Passes then fuse, and outputs are written last, which lets them overwrite inputs. A
+    settling pass's pivot is always read together with its drift, so it needs no entry of its own.
     """
     writer: dict[Storage, Pass] = {}
     earliest: dict[Value, int] = {}
-    level: dict[Pass, int] = {}
-    fresh: dict[Pass, list[Value]] = {}  # the values that no earlier job has
+    turn: dict[Pass, int] = {}
+    fresh: dict[Pass, list[Value]] = {}  # the values that no earlier pass has
     occupied = defaultdict(set)
-    for job in jobs:
-        fresh[job] = [v for v in walk(_roots(job), stop=earliest.__contains__) if v not in earliest]
-        for value in fresh[job]:
-            source = writer.get(value.detail.storage) if value.op == "load" else None
+    for pass_ in passes:
+        fresh[pass_] = [
+            v for v in walk(_roots(pass_), stop=earliest.__contains__) if v not in earliest
+        ]
+        for value in fresh[pass_]:
+            source = writer.get(value.view.storage) if isinstance(value, Load) else None
             waits = max((earliest[operand] for operand in value.inputs), default=0)
-            earliest[value] = level[source] + 1 if source else waits
-        level[job] = max(earliest[value] for value in _roots(job))
-        writer.update((write.view.storage, job) for write in job.writes)
-        if not job.stands_alone:
-            occupied[job.cut].add(level[job])
+            earliest[value] = turn[source] + 1 if source else waits
+        turn[pass_] = max(earliest[value] for value in _roots(pass_))
+        writer.update((write.view.storage, pass_) for write in pass_.writes)
+        if not pass_.stands_alone:
+            occupied[pass_.cut].add(turn[pass_])
 
-    choices = {cut: sorted(levels) for cut, levels in occupied.items()}
-    latest: dict[Value | Pass, int] = defaultdict(lambda: len(jobs))
-    for job in reversed(jobs):
-        if not job.stands_alone:
-            level[job] = choices[job.cut][bisect.bisect(choices[job.cut], latest[job]) - 1]
-        for value in _roots(job):
-            latest[value] = min(latest[value], level[job])
-        for value in reversed(fresh[job]):
+    choices = {cut: sorted(turns) for cut, turns in occupied.items()}
+    latest: dict[Value | Pass, int] = defaultdict(lambda: len(passes))
+    for pass_ in reversed(passes):
+        if not pass_.stands_alone:
+            turn[pass_] = choices[pass_.cut][bisect.bisect(choices[pass_.cut], latest[pass_]) - 1]
+        for value in _roots(pass_):
+            latest[value] = min(latest[value], turn[pass_])
+        for value in reversed(fresh[pass_]):
             for operand in value.inputs:
                 latest[operand] = min(latest[operand], latest[value])
-            if value.op == "load" and (source := writer.get(value.detail.storage)):
+            if isinstance(value, Load) and (source := writer.get(value.view.storage)):
                 latest[source] = min(latest[source], latest[value] - 1)
-    return level
+    return turn
 
 
-def _fuse(jobs: list[Pass]) -> list[Pass]:
-    """Join the jobs that touch the same blocks of data."""
-    leader = list(range(len(jobs)))
+def _fuse(passes: list[Pass]) -> list[Pass]:
+    """Join the passes that touch the same blocks of data."""
+    leader = list(range(len(passes)))
 
     def find(index: int) -> int:
         while leader[index] != index:
@@ -60,25 +69,29 @@ def _fuse(jobs: list[Pass]) -> list[Pass]:
         return index
 
     first_user: dict[Value, int] = {}
-    for index, job in enumerate(jobs):
-        for value in walk(_roots(job), stop=first_user.__contains__):
+    for index, pass_ in enumerate(passes):
+        for value in walk(_roots(pass_), stop=first_user.__contains__):
             first = first_user.setdefault(value, index)
-            if value.axes and not without(job.cut, value.axes):
+            if value.axes and not without(pass_.cut, value.axes):
                 leader[find(index)] = find(first)
     groups: dict[int, list[Write]] = defaultdict(list)
-    for index, job in enumerate(jobs):
-        groups[find(index)] += job.writes
+    for index, pass_ in enumerate(passes):
+        groups[find(index)] += pass_.writes
     # Totals come first: their scratch is then free again before the outputs are built.
     return [
-        Pass(jobs[0].cut, tuple(sorted(writes, key=lambda w: not w.accumulates)), jobs[0].settling)
+        Pass(
+            passes[0].cut,
+            tuple(sorted(writes, key=lambda w: not w.accumulates)),
+            passes[0].settling,
+        )
         for writes in groups.values()
     ]
 
 
-def order_passes(jobs: list[Pass]) -> tuple[Pass, ...]:
-    """`jobs` has each temporary's writer before its readers."""
-    level = _levels(jobs)
+def order_passes(passes: list[Pass]) -> tuple[Pass, ...]:
+    """`passes` has each temporary's writer before its readers."""
+    turn = _turns(passes)
     peers: dict[tuple[int, object], list[Pass]] = defaultdict(list)
-    for job in sorted(jobs, key=level.__getitem__):
-        peers[level[job], job if job.stands_alone else job.cut].append(job)
-    return tuple(step for group in peers.values() for step in _fuse(group))
+    for pass_ in sorted(passes, key=turn.__getitem__):
+        peers[turn[pass_], pass_ if pass_.stands_alone else pass_.cut].append(pass_)
+    return tuple(fused for group in peers.values() for fused in _fuse(group))

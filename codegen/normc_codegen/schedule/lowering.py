@@ -1,15 +1,48 @@
-"""Scheduling, step 2a: turn nodes with axes into values, and decide the type to work in."""
+"""Turn nodes with axes into values, and decide the type to work in."""
 
 import math
 from collections import Counter
+from collections.abc import Sequence
+from itertools import repeat
 
 import attrs
 import numpy as np
 
 from normc_codegen.schedule.algebra import Builder, Factor
-from normc_codegen.schedule.axes import Axes, Axis, among, merge_axes, union, volume
-from normc_codegen.schedule.placement import Placed, place, values_tested_for_ties, with_layout
-from normc_codegen.schedule.plan import Role, Storage, Value, View, Write, maximal
+from normc_codegen.schedule.axes import (
+    Axes,
+    Axis,
+    Strided,
+    among,
+    memory_order,
+    merge_axes,
+    union,
+    volume,
+)
+from normc_codegen.schedule.placement import (
+    Placed,
+    Unknown,
+    place,
+    values_tested_for_ties,
+    with_layout,
+)
+from normc_codegen.schedule.plan import Write, maximal
+from normc_codegen.schedule.storage import (
+    C_ORDER,
+    Arrangement,
+    Role,
+    Storage,
+    View,
+    dense_strides,
+    reordered,
+)
+from normc_codegen.schedule.values import (
+    Literal,
+    Merge,
+    Moment,
+    Value,
+    number_of,
+)
 from normc_ir import ops
 from normc_ir.core.graph import Graph, walk
 from normc_ir.core.node import OPS, Family, Node
@@ -62,7 +95,7 @@ def _needs_float64(graph: Graph, values: list[Value]) -> bool:
         )
 
     float32 = np.finfo(np.float32)
-    literals = (abs(value.detail) for value in values if value.op == "literal")
+    literals = (abs(value.number) for value in values if isinstance(value, Literal))
     return (
         f64 in graph.precisions
         or bool(values_tested_for_ties(graph))  # so that no two passes differ in precision
@@ -71,9 +104,36 @@ def _needs_float64(graph: Graph, values: list[Value]) -> bool:
     )
 
 
+def _strided(placed: Placed, storage: Storage | None = None) -> Strided:
+    """Its axes in `storage`, or else in an array in C order."""
+    storage = storage or Storage("", placed.node.type, Role.TEMPORARY)
+    found: Strided = {}
+    strides = storage.strides
+    for dim in storage.order:
+        axes = placed.axes([dim])
+        found.update(zip(axes, dense_strides([a.size for a in axes], strides[dim]), strict=True))
+    return found
+
+
+def _output(node: Node, placed: Placed, order: list[Unknown]) -> Storage:
+    """Its dimensions lie in memory as their axes do in `order`, if that has them."""
+    first = {dim: placed.axes([dim])[:1] for dim in range(len(node.shape))}
+    known = [dim for dim, axes in first.items() if axes and axes[0] in order]
+    known.sort(key=lambda dim: order.index(first[dim][0]))
+    name = node.name if node.name and node.inputs else "y"
+    arrangement = Arrangement(reordered(len(node.shape), known))
+    return Storage(name, node.type, Role.OUTPUT, arrangement=arrangement)
+
+
 class _Lowering:
-    def __init__(self, graph: Graph, original: Graph) -> None:
+    def __init__(self, graph: Graph, original: Graph, arrangements: Sequence[Arrangement]) -> None:
         self.graph = graph
+        self.storage = {
+            node: Storage(str(node.name), node.type, Role.INPUT, arrangement=arrangement)
+            for node, arrangement in zip(
+                graph.inputs, arrangements or repeat(C_ORDER), strict=False
+            )
+        }
         self.results = place(graph)
         self.order = walk(self.results)
         self.source: dict[Placed, Placed] = {}
@@ -84,17 +144,30 @@ class _Lowering:
         read_back = [self.behind_reshapes(placed) for placed in self.order if placed.reloaded]
         products = [placed for placed in self.order if _is_matmul(placed)]
         read_back += [self.matrix(operand)[0] for placed in products for operand in placed.inputs]
-        self.spilled = {p: with_layout(p) for p in read_back if p.inputs and not _is_matmul(p)}
-        in_memory = [p for p in self.order if p.reloaded or not p.inputs] + products
+        rearranged = {node for node, s in self.storage.items() if s.arrangement != C_ORDER}
+        self.spilled = {
+            p: with_layout(p)
+            for p in read_back
+            if (p.inputs or p.node in rearranged) and not _is_matmul(p)
+        }
+        in_memory = [
+            _strided(p, None if p.reloaded else self.storage.get(p.node))
+            for p in [p for p in self.order if p.reloaded or not p.inputs] + products
+        ]
+        # The loops follow a permuted input, and so the outputs do too.
+        is_permuted = any(arrangement.order for arrangement in arrangements)
+        order = memory_order(in_memory) if is_permuted else []
+        self.outputs = tuple(map(_output, graph.outputs, self.results, repeat(order)))
         self.axis = merge_axes(
-            [placed.axes() for placed in (*in_memory, *self.results, *self.spilled.values())],
+            [
+                *in_memory,
+                *map(_strided, self.results, self.outputs),
+                *map(_strided, self.spilled.values()),
+            ],
             [p.inputs[0].axes(p.node.params["axes"]) for p in self.order if _is_reduction(p)],
         )
         spaces = maximal([union(self.layout(placed)) for placed in self.order])
         self.build = Builder(spaces, {dim for dims, _ in nonempty_axes(original) for dim in dims})
-        self.storage = {
-            node: Storage(str(node.name), node.type, Role.INPUT) for node in graph.inputs
-        }
         self.spills: dict[Placed, Write] = {}
         self.values: dict[Placed, Value] = {}
         self.centerings = {p: found for p in self.order if (found := self.centering(p))}
@@ -120,7 +193,7 @@ class _Lowering:
         operands = (
             build.load(View(self.stored(x), axes)) for x, axes in map(self.matrix, placed.inputs)
         )
-        value = build.make("matmul", *operands)
+        value = build.matmul(*operands)
         storage = Storage(node.name or "product", f64[node.shape], Role.TEMPORARY)
         axes = tuple(Axis(position, dim) for position, dim in enumerate(node.shape))
         self.spills[placed] = Write(View(storage, axes), value)
@@ -129,6 +202,11 @@ class _Lowering:
     def layout(self, placed: Placed, dims: tuple[int, ...] | None = None) -> Axes:
         known = (self.axis[axis] for axis in placed.axes(dims) if axis in self.axis)
         return tuple(dict.fromkeys(known))
+
+    def view(self, storage: Storage, placed: Placed) -> View:
+        # Of the axes that merged, the innermost comes last, and so gives the stride.
+        strides = {self.axis[axis]: n for axis, n in _strided(placed, storage).items()}
+        return View(storage, tuple(strides), tuple(strides.values()))
 
     def reduced(self, placed: Placed) -> Axes:
         return union(self.layout(placed.inputs[0], placed.node.params["axes"]))
@@ -172,23 +250,25 @@ class _Lowering:
             if placed.node.name:
                 names.setdefault(value, placed.node.name)
 
-        outputs, writes = [], list(self.spills.values())
-        for placed, node in zip(self.results, self.graph.outputs, strict=True):
-            name = node.name if node.name and node.inputs else "y"
-            outputs.append(Storage(name, node.type, Role.OUTPUT))
-            if node.shape.size != 0:
-                writes.append(Write(View(outputs[-1], self.layout(placed)), self.values[placed]))
+        writes = list(self.spills.values())
+        for placed, output in zip(self.results, self.outputs, strict=True):
+            if output.type.shape.size != 0:
+                writes.append(Write(self.view(output, placed), self.values[placed]))
         wide = _needs_float64(self.graph, walk(write.value for write in writes))
         inputs = tuple(self.storage[node] for node in self.graph.inputs)
-        return Lowered(self.build, inputs, tuple(outputs), writes, names, f64 if wide else f32)
+        return Lowered(self.build, inputs, self.outputs, writes, names, f64 if wide else f32)
+
+    def leaf(self, node: Node) -> Storage:
+        if node not in self.storage:
+            data = node.params["value"]
+            self.storage[node] = Storage(node.name or "table", node.type, Role.CONSTANT, data)
+        return self.storage[node]
 
     def stored(self, placed: Placed) -> Storage:
+        """An array in C order that holds it."""
         node = placed.node
-        if not placed.inputs:
-            if node not in self.storage:
-                data = node.params["value"]
-                self.storage[node] = Storage(node.name or "table", node.type, Role.CONSTANT, data)
-            return self.storage[node]
+        if not placed.inputs and placed not in self.spilled:
+            return self.leaf(node)
         if placed not in self.spills:
             # In float64, so that passing through memory neither rounds nor overflows.
             type = (f64 if node.dtype.is_float else bool_)[node.shape]
@@ -206,8 +286,10 @@ class _Lowering:
             return build.size(node.params["of"])
         if node.op is ops.constant and not node.shape:
             return build.literal(node.params["value"].item())
-        if placed.reloaded or not inputs:
+        if placed.reloaded:
             return build.load(View(self.stored(self.behind_reshapes(placed)), self.layout(placed)))
+        if not inputs:
+            return build.load(self.view(self.leaf(node), placed))
         if _is_matmul(placed):
             return self.matmul(placed)
         if placed in self.centerings:
@@ -221,34 +303,27 @@ class _Lowering:
     def moment(self, node: Node, of: Placed, axes: Axes) -> Value:
         x, build = self.values[of], self.build
         if axes := among(axes, x.axes):
-            moments = build.make("moments", x, detail=axes)
+            moments = build.moments(x, axes)
             if node.op is variance:
-                return build.make("variance", moments)
+                return build.statistic(moments, Moment.variance)
             if node.op in (center, ops.subtract):
-                return build.make("center", x, moments)
-            pivot, drift = build.make("pivot", moments), build.make("drift", moments)
+                return build.center(moments)
+            pivot, drift = (build.statistic(moments, m) for m in (Moment.pivot, Moment.drift))
         elif node.op in (ops.mean, mean_residual):
             pivot, drift = x, build.literal(0.0)
         else:
-            return build.apply("subtract", x, x)  # zero, or NaN
-        mean = build.apply("add", pivot, drift)
+            return build.apply(ops.subtract, x, x)  # zero, or NaN
+        mean = build.apply(ops.add, pivot, drift)
         if node.op is ops.mean:
             return mean
-        return build.apply(
-            "add", build.apply("subtract", pivot, self.rounded(mean, node.dtype)), drift
-        )
-
-    def rounded(self, x: Value, dtype: DType) -> Value:
-        if x.op != "literal":
-            return self.build.make("round", x, detail=dtype)
-        with np.errstate(all="ignore"):
-            return self.build.literal(float(np.array(x.detail).astype(dtype.dtype)))
+        lost = build.apply(ops.subtract, pivot, build.round(mean, node.dtype))
+        return build.apply(ops.add, lost, drift)
 
     def reduction(self, placed: Placed, x: Value) -> Value:
         node, build = placed.node, self.build
         axes = among(self.reduced(placed), x.axes)
         if node.op in (ops.max_, ops.min_):
-            return build.make(node.op.name, x, detail=axes) if axes else x
+            return build.total(Merge[node.op.name], axes, x) if axes else x
         total = build.sum(x, axes)
         if node.op is ops.mean:
             return build.product([Factor(total), Factor(build.size(volume(axes)), divides=True)])
@@ -261,7 +336,7 @@ class _Lowering:
 
     def elementwise(self, node: Node, inputs: list[Value]) -> Value:
         op, build, x = node.op, self.build, inputs[0]
-        exponent = inputs[-1].detail if op is ops.power and inputs[-1].op == "literal" else None
+        exponent = number_of(inputs[-1]) if op is ops.power else None
         if op is ops.square or exponent in (-4, -3, -2, -1, 2, 3, 4):
             exponent = exponent or 2
             return build.product([Factor(x, exponent < 0)] * int(abs(exponent)))
@@ -270,26 +345,22 @@ class _Lowering:
         if op is ops.negative:
             return build.product([Factor(x), Factor(build.literal(-1.0))])
         if op is ops.clip:
-            for name, bound, idle in (
-                ("maximum", inputs[1], -math.inf),
-                ("minimum", inputs[2], math.inf),
+            for limit, bound, idle in (
+                (ops.maximum, inputs[1], -math.inf),
+                (ops.minimum, inputs[2], math.inf),
             ):
                 if bound is not build.literal(idle):
-                    x = build.apply(name, x, bound)
+                    x = build.apply(limit, x, bound)
             return x
         if op is not ops.cast:
-            return build.apply(op.name, *inputs, is_bool=not node.dtype.is_float)
+            return build.apply(op, *inputs, is_bool=not node.dtype.is_float)
         if x.is_bool:
-            return (
-                build.apply("where", x, build.literal(1.0), build.literal(0.0))
-                if x.op == "literal"
-                else build.make("number", x)
-            )
+            return build.indicator(x)
         if not node.dtype.is_float:
-            return build.apply("not_equal", x, build.literal(0.0), is_bool=True)
-        return self.rounded(x, node.dtype)
+            return build.apply(ops.not_equal, x, build.literal(0.0), is_bool=True)
+        return build.round(x, node.dtype)
 
 
-def lower(graph: Graph) -> Lowered:
+def lower(graph: Graph, arrangements: Sequence[Arrangement]) -> Lowered:
     opened = open_composites(graph, [op for op in OPS.values() if op not in _MOMENTS])
-    return _Lowering(optimize(opened), graph).run()
+    return _Lowering(optimize(opened), graph, arrangements).run()

@@ -1,4 +1,4 @@
-"""Scheduling, step 1a: give every node named axes, so that views cost nothing.
+"""Give every node named axes, so that views cost nothing.
 
 Each dimension of a node becomes a list of unknown axes. Elementwise ops identify the axes of their
 inputs, and reshapes regroup them, splitting an axis where needed. Where that is impossible, as in

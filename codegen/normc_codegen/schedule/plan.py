@@ -2,83 +2,36 @@
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
 
 import attrs
 
+from normc_codegen import machine
 from normc_codegen.schedule.axes import Axes, union, volume, without
+from normc_codegen.schedule.storage import (
+    C_ORDER,
+    Role,
+    Storage,
+    View,
+)
+from normc_codegen.schedule.values import (
+    Count,
+    Literal,
+    Load,
+    Matmul,
+    Merge,
+    Reduction,
+    Round,
+    Total,
+    Value,
+    op_name,
+)
 from normc_ir.core.graph import Graph, walk
-from normc_ir.core.sizes import Dim, Shape
-from normc_ir.core.types import Array, DType, TensorType
+from normc_ir.core.sizes import Dim, resolve
+from normc_ir.core.types import DType
 
-REDUCTIONS = ("sum", "max", "min", "moments")
-STARTS = {"sum": 0.0, "max": float("-inf"), "min": float("inf")}  # each reduction of nothing
-LEAVES = ("load", "literal", "size")
-
-
-class Role(enum.Enum):
-    INPUT = enum.auto()
-    CONSTANT = enum.auto()
-    OUTPUT = enum.auto()
-    TEMPORARY = enum.auto()
-
-
-@attrs.frozen(eq=False)
-class Storage:
-    """A contiguous array in memory."""
-
-    name: str
-    type: TensorType
-    role: Role
-    data: Array | None = None  # of a constant
-
-
-@attrs.frozen
-class View:
-    """A storage seen with named axes, which are listed in its own memory order."""
-
-    storage: Storage
-    layout: Axes
-
-    @property
-    def axes(self) -> Axes:
-        return union(self.layout)
-
-    @property
-    def shape(self) -> Shape:
-        return Shape(axis.size for axis in self.layout)
-
-    def __str__(self) -> str:
-        return f"{self.storage.name}{list(self.layout)}"
-
-
-@attrs.frozen(eq=False)
-class Value:
-    """A value that varies over `axes` and no others; ops broadcast by axis name.
-
-    `op` is an elementwise op of the IR, or one of these, with `detail` in brackets:
-
-    - load (a View), literal (a float or bool), size (a Dim);
-    - number: a bool as 0 or 1; round (a DType): an explicit cast;
-    - matmul: of two whole arrays, in a pass of its own; their views have axes of their own;
-    - sum (axes): of one input, or of the product of two; max and min (axes);
-    - moments (axes): accurate statistics of its input x, read by center(x, moments),
-      variance(moments), and pivot(moments) and drift(moments), whose sum is the mean.
-    """
-
-    op: str
-    inputs: tuple[Value, ...]
-    axes: Axes
-    detail: Any = None
-    is_bool: bool = False
-
-    @property
-    def space(self) -> Axes:
-        """The axes that computing it runs over."""
-        return union(self.axes, self.detail) if self.op in REDUCTIONS else self.axes
+_MOST_OVERWRITABLE = 16  # or a program with many inputs and outputs would grow quadratically
 
 
 @attrs.frozen(eq=False)
@@ -90,13 +43,18 @@ class Write:
     accumulates: bool = False
 
     @property
+    def merge(self) -> Merge:
+        assert isinstance(self.value, Total)
+        return self.value.merge
+
+    @property
     def space(self) -> Axes:
         return self.value.space if self.accumulates else self.view.axes
 
 
 @attrs.frozen
 class Settling:
-    """Makes a pass repeat until its sums, taken around `pivot`, give an accurate variance.
+    """Makes a pass repeat until its sums give an accurate variance, as `variance.py` states.
 
     The pass sums `x - pivot` into `drift` and its square into `variance`, over `axes`.
     """
@@ -109,11 +67,14 @@ class Settling:
 
 @attrs.frozen(eq=False, slots=False)
 class Pass:
-    """One sweep over memory, in blocks along the `cut` axes. Every other axis stays whole."""
+    """One trip over memory, in blocks along the `cut` axes. Every other axis stays whole."""
 
     cut: Axes
     writes: tuple[Write, ...]
     settling: Settling | None = None
+
+    def __str__(self) -> str:
+        return "\n".join(_pass_lines(self))
 
     @cached_property
     def values(self) -> list[Value]:
@@ -121,11 +82,16 @@ class Pass:
 
     @property
     def loads(self) -> list[View]:
-        return [value.detail for value in self.values if value.op == "load"]
+        return [value.view for value in self.values if isinstance(value, Load)]
 
     @property
     def is_matmul(self) -> bool:
-        return self.writes[0].value.op == "matmul"
+        return isinstance(self.writes[0].value, Matmul)
+
+    @property
+    def operands(self) -> list[View]:
+        """Those of a matmul, in order."""
+        return [value.view for value in self.writes[0].value.inputs if isinstance(value, Load)]
 
     @property
     def stands_alone(self) -> bool:
@@ -156,7 +122,7 @@ class Pass:
         stages: dict[Value, int] = {}
         for value in self.values:
             waits = max((stages[operand] for operand in value.inputs), default=0)
-            stages[value] = waits + (value.op in REDUCTIONS)
+            stages[value] = waits + isinstance(value, Reduction)
         return stages
 
 
@@ -174,27 +140,55 @@ def maximal(spaces: list[Axes]) -> list[Axes]:
     ]
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, slots=False)
 class Plan:
     """Passes that compute the outputs, provided that each of `rows` is at most `row_limit`."""
 
     passes: tuple[Pass, ...]
     rows: tuple[Dim, ...] = ()
     row_limit: int = 0
+    strips: tuple[
+        tuple[Dim, Dim], ...
+    ] = ()  # of rows side by side: the length of one, and how many
 
-    def may_overwrite(self, output: Storage, input: Storage) -> bool:
-        """Whether the two may be one array: each block is read for the last time, then written."""
-        written = None
-        for step in self.passes:
-            reads = [view for view in step.loads if view.storage is input]
-            if written is not None and reads:
+    @property
+    def volumes(self) -> set[Dim]:
+        """The number of elements in each space that it runs over."""
+        return {volume(space) for pass_ in self.passes for space in pass_.spaces}
+
+    @property
+    def condition(self) -> str:
+        limits = [f"{row} <= {self.row_limit}" for row in self.rows]
+        limits += [f"a cache holds a strip of {row} by {count}" for row, count in self.strips]
+        return f"if {' and '.join(limits)}" if limits else "else"
+
+    def suits(self, sizes: Mapping[str, int]) -> bool:
+        for row, count in self.strips:
+            # Addresses a power of two apart compete for a cache, as if the strip were that wide.
+            stride = resolve(count, sizes)
+            if resolve(row, sizes) * max(machine.STRIP, stride & -stride) > machine.STRIP_LIMIT:
                 return False
-            for write in step.stores:
-                if write.view.storage is output:
-                    written = write.view.layout
-                    if any(view.layout != written for view in reads):
-                        return False
-        return True
+        return all(resolve(row, sizes) <= self.row_limit for row in self.rows)
+
+    @cached_property
+    def overwritable(self) -> dict[Storage, list[Storage]]:
+        """Inputs that each output may be: each block is read for the last time, then written."""
+        found: dict[Storage, list[Storage]] = {}
+        reads = [[v for v in pass_.loads if v.storage.role is Role.INPUT] for pass_ in self.passes]
+        last = {view.storage: number for number, views in enumerate(reads) for view in views}
+        finished: list[Storage] = []
+        for number, (pass_, views) in enumerate(zip(self.passes, reads, strict=True)):
+            finished += dict.fromkeys(v.storage for v in views if last[v.storage] == number)
+            recent = finished[-_MOST_OVERWRITABLE:]
+            for view in (write.view for write in pass_.stores):
+                otherwise = {other.storage for other in views if other.layout != view.layout}
+                found[view.storage] = [
+                    s
+                    for s in recent
+                    if (s.type, s.arrangement) == (view.storage.type, C_ORDER)
+                    and s not in otherwise
+                ]
+        return found
 
 
 @attrs.frozen(eq=False)
@@ -212,38 +206,44 @@ class Schedule:
         return "\n".join(self._lines())
 
     def _lines(self) -> Iterator[str]:
-        passes = [step for plan in self.plans for step in plan.passes]
-        axes = union(*(space for step in passes if not step.is_matmul for space in step.spaces))
+        passes = [pass_ for plan in self.plans for pass_ in plan.passes]
+        axes = union(*(space for pass_ in passes if not pass_.is_matmul for space in pass_.spaces))
         yield f"schedule of {self.graph.name}, computed in {self.work}"
         yield "axes: " + (", ".join(f"{axis} < {axis.size}" for axis in axes) or "none")
         for plan in self.plans:
             if len(self.plans) > 1:
-                condition = " and ".join(f"{row} <= {plan.row_limit}" for row in plan.rows)
-                yield f"if {condition}:" if condition else "else:"
-            for step in plan.passes:
-                yield from ("  " * (len(self.plans) > 1) + line for line in _pass_lines(step))
+                yield f"{plan.condition}:"
+            for pass_ in plan.passes:
+                yield from ("  " * (len(self.plans) > 1) + line for line in _pass_lines(pass_))
 
 
-def _pass_lines(step: Pass) -> Iterator[str]:
-    if step.is_matmul:
-        operands = (value.detail.storage.name for value in step.writes[0].value.inputs)
-        yield f"{step.writes[0].view.storage.name} <- matmul({', '.join(operands)})"
+def _leaf(value: Value) -> str:
+    match value:
+        case Load(view=shown) | Literal(number=shown) | Count(dim=shown):
+            return str(shown)
+    raise AssertionError(value)
+
+
+def _pass_lines(pass_: Pass) -> Iterator[str]:
+    if pass_.is_matmul:
+        operands = (view.storage.name for view in pass_.operands)
+        yield f"{pass_.writes[0].view.storage.name} <- matmul({', '.join(operands)})"
         return
-    repeat = f", until {step.settling.pivot.name} settles" if step.settling else ""
+    repeat = f", until {pass_.settling.pivot.name} settles" if pass_.settling else ""
     yield (
-        f"pass in blocks of {list(step.cut)}" if step.cut else "pass in one block"
+        f"pass in blocks of {list(pass_.cut)}" if pass_.cut else "pass in one block"
     ) + f"{repeat}:"
-    names = {value: str(value.detail) for value in step.values if value.op in LEAVES}
-    computed = [value for value in step.values if value.op not in LEAVES]
-    for index, value in enumerate(sorted(computed, key=step.stages.__getitem__)):
+    names = {value: _leaf(value) for value in pass_.values if not value.inputs}
+    computed = [value for value in pass_.values if value.inputs]
+    for index, value in enumerate(sorted(computed, key=pass_.stages.__getitem__)):
         names[value] = f"%{index}"
         arguments = [names[operand] for operand in value.inputs]
-        if value.detail is not None:
-            arguments.append(
-                f"over {list(value.detail)}" if value.op in REDUCTIONS else str(value.detail)
-            )
-        call = f"{value.op}({', '.join(arguments)})"
-        yield f"  stage {step.stages[value]}: %{index}{list(value.axes)} = {call}"
-    for write in step.writes:
+        if isinstance(value, Reduction):
+            arguments.append(f"over {list(value.over)}")
+        elif isinstance(value, Round):
+            arguments.append(str(value.dtype))
+        call = f"{op_name(value)}({', '.join(arguments)})"
+        yield f"  stage {pass_.stages[value]}: %{index}{list(value.axes)} = {call}"
+    for write in pass_.writes:
         verb = "accumulate" if write.accumulates else "store"
         yield f"  {verb} {write.view} <- {names[write.value]}"

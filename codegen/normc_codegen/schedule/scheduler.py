@@ -1,43 +1,50 @@
-"""Scheduling, step 3a: choose the axes to cut into blocks, and so the passes over memory.
+"""Choose the axes to cut into blocks, and so the passes over memory.
 
 A reduction over axes that stay whole happens inside a block. One that crosses a cut becomes an
 accumulator, which later passes read; they recompute everything else that they need.
 """
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+from normc_codegen import machine
 from normc_codegen.schedule.algebra import Builder
 from normc_codegen.schedule.axes import Axes, Axis, among, is_at_most, volume, without
 from normc_codegen.schedule.fusion import order_passes
 from normc_codegen.schedule.lowering import Lowered, lower
-from normc_codegen.schedule.plan import (
-    REDUCTIONS,
-    Pass,
-    Plan,
+from normc_codegen.schedule.plan import Pass, Plan, Schedule, Settling, Write, maximal
+from normc_codegen.schedule.storage import (
+    Arrangement,
     Role,
-    Schedule,
-    Settling,
     Storage,
-    Value,
     View,
-    Write,
-    maximal,
 )
+from normc_codegen.schedule.values import (
+    Matmul,
+    Merge,
+    Moment,
+    Moments,
+    Reduction,
+    Statistic,
+    Total,
+    Value,
+    is_sum,
+    reads_temporary,
+)
+from normc_ir import ops
 from normc_ir.core.graph import Graph, walk
 from normc_ir.core.sizes import Dim, factor_of, quotient
 from normc_ir.core.types import DType, bool_, f64
+from normc_ir.ops.composites import correct
 
-ROW_LIMIT = 131072  # the most elements that may stay whole; a longer row is cut as well
-_NOT_WORTH_CUTTING = 4096
-_MOST_REPLAYS = 8
+_MOST_REPLAYS = 8  # of earlier passes, before a value is stored rather than computed again
 
 
-def _row_axes(writes: list[Write], values: list[Value]) -> set[Axis]:
+def _row_axes(writes: list[Write], values: list[Value], strips: bool) -> set[Axis]:
     """The axes that are best left whole, because a reduction runs along them.
 
-    A total down the leading axis that is never spread back, such as a weight's gradient, does not
-    count: accumulating it costs no further pass.
+    A total down the first axis that could be cut does not count unless it is spread back. That is
+    a weight's gradient, say, and accumulating it costs no further pass.
     """
     later: dict[Value, int] = defaultdict(int)  # a bit for each axis of anything that uses it
 
@@ -46,37 +53,50 @@ def _row_axes(writes: list[Write], values: list[Value]) -> set[Axis]:
 
     for write in writes:
         later[write.value] |= bits(write.space)
-    whole: set[Axis] = set()
     for value in reversed(values):
         for operand in value.inputs:
             later[operand] |= later[value] | bits(value.space)
-        if value.op in REDUCTIONS and (
-            later[value] & bits(value.detail) or value.space[0] not in value.detail
-        ):
-            whole.update(value.detail)
+    reductions = [value for value in values if isinstance(value, Reduction)]
+    spread = {
+        axis for value in reductions if later[value] & bits(value.over) for axis in value.over
+    }
+    whole = set(spread)
+    for value in reductions:
+        could_be_cut = without(value.space, spread if strips else ())
+        if not among(could_be_cut[:1], value.over):
+            whole.update(value.over)
     return whole
 
 
-def _choose_cut(spaces: list[Axes], whole: Collection[Axis]) -> set[Axis]:
-    """Cut from the outside in, so that a block is one stretch of memory."""
-    cut = set()
+def _choose_cut(spaces: list[Axes], whole: Collection[Axis], strips: bool = False) -> set[Axis]:
+    """Cut from the outside in. Without `strips`, a block is one stretch of memory."""
+    cut: set[Axis] = set()
     for space in spaces:
         for index, axis in enumerate(space):
-            if axis in whole or is_at_most(volume(space[index:]), _NOT_WORTH_CUTTING):
+            if axis in whole and strips:
+                continue
+            is_inner = bool(among(space[:index], whole))
+            stretch = volume(space[index + 1 :] or (axis,))
+            shortest = machine.STRIP * (machine.FEWEST_STRIPS if axis is space[-1] else 1)
+            if (
+                axis in whole
+                or is_at_most(volume(without(space, among(space[:index], cut))), machine.UNCUT)
+                or (is_inner and is_at_most(stretch, shortest - 1))
+            ):
                 break
             cut.add(axis)
     return cut
 
 
 class _Planner:
-    """Rewrites the values for one choice of cut, as jobs: a pass of its own for each write."""
+    """Rewrites the values for one choice of cut, with a pass of its own for each write."""
 
     def __init__(self, lowered: Lowered, cut: set[Axis], spaces: list[Axes]) -> None:
         self.build: Builder = lowered.builder
         self.cut, self.spaces = cut, set(spaces)
-        self.jobs: list[Pass] = []
+        self.passes: list[Pass] = []
         self.new: dict[Value, Value] = {}
-        self.settled: dict[Value, dict[str, Value]] = {}
+        self.settled: dict[Value, dict[Moment | None, Value]] = {}
         self.replays: dict[Value, int] = {}  # how many earlier passes computing a value repeats
         for write in lowered.writes:
             for value in walk([write.value], stop=self.new.__contains__):
@@ -87,22 +107,21 @@ class _Planner:
             self.add(Write(write.view, self.new[write.value]))
 
     def add(self, *writes: Write, settling: Settling | None = None) -> None:
-        self.jobs.append(Pass(among(writes[0].space, self.cut), writes, settling))
+        self.passes.append(Pass(among(writes[0].space, self.cut), writes, settling))
 
     @staticmethod
     def temporary(name: str, axes: Axes, dtype: DType = f64) -> View:
         return View(Storage(name, dtype[[axis.size for axis in axes]], Role.TEMPORARY), axes)
 
     def crosses_cut(self, value: Value) -> bool:
-        return value.op in REDUCTIONS and not self.cut.isdisjoint(value.detail)
+        return isinstance(value, Reduction) and not self.cut.isdisjoint(value.over)
 
     def stored_if_deep(self, old: Value, new: Value) -> Value:
         """Recomputing from the inputs in every pass would make a long chain of passes quadratic."""
-        waits = self.crosses_cut(old) or any(
-            x.op == "load" and x.detail.storage.role is Role.TEMPORARY for x in old.inputs
-        )
+        waits = self.crosses_cut(old) or any(map(reads_temporary, old.inputs))
         self.replays[old] = max((self.replays[x] for x in old.inputs), default=0) + waits
-        if self.replays[old] < _MOST_REPLAYS or old.axes not in self.spaces or old.op in REDUCTIONS:
+        is_large = old.axes in self.spaces and not isinstance(old, Reduction)
+        if self.replays[old] < _MOST_REPLAYS or not is_large:
             return new
         self.replays[old] = 0
         view = self.temporary("spill", old.axes, bool_ if old.is_bool else f64)
@@ -110,31 +129,31 @@ class _Planner:
         return self.build.load(view)
 
     def rewrite(self, value: Value) -> Value:
-        build, inputs = self.build, [self.new[operand] for operand in value.inputs]
         if value.inputs and (settled := self.settled.get(value.inputs[-1])):
-            return settled[value.op]
-        new = build.make(value.op, *inputs, detail=value.detail, is_bool=value.is_bool)
-        if not self.crosses_cut(value):
-            return new
-        if value.op == "moments":
-            self.settled[value] = self.settle(inputs[0], value)
-            return new
-        view = self.temporary("total" if value.op == "sum" else f"{value.op}imum", value.axes)
-        self.add(Write(view, new, accumulates=True))
-        return build.load(view)
+            return settled[value.moment if isinstance(value, Statistic) else None]
+        new = self.build.with_inputs(value, [self.new[operand] for operand in value.inputs])
+        match new:
+            case Moments() if self.crosses_cut(new):
+                self.settled[value] = self.settle(new)
+            case Total(merge=merge) if self.crosses_cut(new):
+                view = self.temporary("total" if is_sum(new) else f"{merge.name}imum", new.axes)
+                self.add(Write(view, new, accumulates=True))
+                return self.build.load(view)
+        return new
 
-    def settle(self, x: Value, moments: Value) -> dict[str, Value]:
-        build, axes = self.build, moments.detail
-        views = [self.temporary(name, moments.axes) for name in ("pivot", "drift", "variance")]
+    def settle(self, moments: Moments) -> dict[Moment | None, Value]:
+        """Each statistic, and under None the centred values."""
+        build, axes = self.build, moments.over
+        views = [self.temporary(moment.name, moments.axes) for moment in Moment]
         pivot, drift, variance = map(build.load, views)
-        offset = build.apply("subtract", x, pivot)
+        offset = build.apply(ops.subtract, moments.inputs[0], pivot)
         self.add(
-            Write(views[1], build.make("sum", offset, detail=axes), accumulates=True),
+            Write(views[1], build.total(Merge.sum, axes, offset), accumulates=True),
             Write(views[2], build.sum_of_squares(offset, axes), accumulates=True),
             settling=Settling(views[0].storage, views[1].storage, views[2].storage, axes),
         )
-        center = build.make("correct", offset, drift)
-        return {"pivot": pivot, "drift": drift, "variance": variance, "center": center}
+        center = build.apply(correct, offset, drift)
+        return {Moment.pivot: pivot, Moment.drift: drift, Moment.variance: variance, None: center}
 
 
 def _largest(sizes: list[Dim]) -> tuple[Dim, ...]:
@@ -142,20 +161,34 @@ def _largest(sizes: list[Dim]) -> tuple[Dim, ...]:
     return tuple(a for a in distinct if not any(a != b and quotient(b, a) for b in distinct))
 
 
-def schedule(graph: Graph) -> Schedule:
-    """Plan how to compute a graph."""
-    lowered = lower(graph)
-    writes = [write for write in lowered.writes if write.value.op != "matmul"]
+def schedule(
+    graph: Graph, arrangements: Sequence[Arrangement] = (), strips: bool = False
+) -> Schedule:
+    """Plan how to compute a graph on inputs that lie as `arrangements` say, or else in C order.
+
+    With `strips`, a block may be several stretches of memory, such as one channel of each image.
+    """
+    lowered = lower(graph, arrangements)
+    writes = [write for write in lowered.writes if not isinstance(write.value, Matmul)]
     values = walk(write.value for write in writes)
     spaces = maximal([write.space for write in writes] + [value.space for value in values])
-    by_rows = _choose_cut(spaces, _row_axes(writes, values))
+    by_rows, limit = (
+        _choose_cut(spaces, _row_axes(writes, values, strips), strips),
+        machine.ROW_LIMIT,
+    )
     rows = [volume(without(space, by_rows)) for space in spaces]
-    unsure = _largest([row for row in rows if not is_at_most(row, ROW_LIMIT)])
+    unsure = _largest([row for row in rows if not is_at_most(row, limit)])
+    in_strips = tuple(
+        (row, space[-1].size)
+        for row, space in zip(rows, spaces, strict=True)
+        if row != 1 and space[-1] in by_rows
+    )
     plans = []
-    if all(factor_of(row) <= ROW_LIMIT for row in unsure):
-        plans.append(Plan(order_passes(_Planner(lowered, by_rows, spaces).jobs), unsure, ROW_LIMIT))
-    if unsure:
-        plans.append(Plan(order_passes(_Planner(lowered, _choose_cut(spaces, ()), spaces).jobs)))
+    if all(factor_of(row) <= limit for row in unsure):
+        passes = order_passes(_Planner(lowered, by_rows, spaces).passes)
+        plans.append(Plan(passes, unsure, limit, in_strips))
+    if unsure or in_strips:
+        plans.append(Plan(order_passes(_Planner(lowered, _choose_cut(spaces, ()), spaces).passes)))
     return Schedule(
         graph, lowered.work, lowered.inputs, lowered.outputs, tuple(plans), lowered.names
     )

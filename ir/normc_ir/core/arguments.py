@@ -39,9 +39,13 @@ def argument(value: Any, dtype: np.dtype[Any], shape: tuple[int, ...], rule: str
             raise TypeError(f"{rule}, got dtype {array.dtype}")
         value = array.astype(dtype, copy=False)
     if value.shape != shape:
-        here = f" where {shape} was expected" if value.ndim == len(shape) else ""
-        raise ValueError(f"{rule}, got shape {value.shape}{here}")
+        raise ValueError(wrong_shape(rule, value.shape, shape))
     return in_c_order(value)
+
+
+def wrong_shape(rule: str, got: tuple[int, ...], expected: tuple[int, ...]) -> str:
+    here = f" where {expected} was expected" if len(got) == len(expected) else ""
+    return f"{rule}, got shape {got}{here}"
 
 
 def check_eps(eps: Any, label: str) -> None:

@@ -145,4 +145,4 @@ def check(kernel: Kernel, /, *arrays: Any, seed: int = 0) -> Report:
         elif outcome:
             pairs = zip(outcome, outputs, strict=True)
             outputs = [max(pair, key=lambda error: error.severity) for pair in pairs]
-    return Report(kernel.name, count, tuple(outputs), tuple(faults))
+    return Report(graph.name, count, tuple(outputs), tuple(faults))

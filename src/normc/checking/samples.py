@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from normc_codegen import machine
 from normc_codegen.schedule.scheduler import schedule
-from normc_codegen.targets.numpy import emitter
 from normc_ir.core.graph import Graph
 from normc_ir.core.sizes import Dim, resolve, symbols_of
 from normc_ir.core.types import Array, DType, f16
@@ -88,7 +88,7 @@ def _size_choices(graph: Graph) -> Iterator[tuple[dict[str, int], tuple[str, ...
     symbols = [source.symbol for source in graph.size_sources]
     small = {symbol: 3 + index % 3 for index, symbol in enumerate(symbols)}
     volumes = [node.shape.size for node in graph.nodes]
-    plan, block = schedule(graph).plans[0], emitter.BLOCK_BYTES // 4
+    plan, block = schedule(graph).plans[0], machine.BLOCK_BYTES // 4
     yield small, KINDS
     for symbol in symbols:
         yield small | {symbol: 0}, KINDS[:1]

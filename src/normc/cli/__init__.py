@@ -49,7 +49,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
                 "--wrt", metavar="x,gamma", help="the inputs to differentiate by; default: all"
             )
         if name in ("emit", "check", "run", "bench"):
-            sub.add_argument("--target", choices=TARGETS, default="numpy", help="default: numpy")
+            usual = "auto" if name in ("run", "bench") else "numpy"
+            sub.add_argument("--target", choices=TARGETS, default=usual, help=f"default: {usual}")
         if name in ("ir", "emit"):
             sub.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
         return sub
@@ -58,6 +59,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     forms = command("ir", commands.show_ir).add_mutually_exclusive_group()
     forms.add_argument("--optimized", action="store_true", help="after the graph passes")
     forms.add_argument("--schedule", action="store_true", help="axes, passes and stages")
+    forms.add_argument("--loops", action="store_true", help="what becomes machine code")
     forms.add_argument("--dot", action="store_true", help="a Graphviz drawing")
     command("emit", commands.emit)
     command("check", commands.check).add_argument(

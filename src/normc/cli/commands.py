@@ -20,8 +20,9 @@ from normc.files import replacing, write_text
 from normc.jit.kernel import compile_graph
 from normc.programs import PROGRAMS
 from normc.tracing.trace import signature_text
+from normc_codegen.names import Namespace
 from normc_codegen.schedule.scheduler import schedule
-from normc_codegen.targets.numpy.source import Namespace
+from normc_codegen.targets.native.segments import loops_text
 from normc_ir.core.errors import ArgumentError, NormcError
 from normc_ir.core.graph import Graph
 from normc_ir.core.sizes import resolve
@@ -87,10 +88,12 @@ def list_programs(options: argparse.Namespace) -> int:
 
 
 def show_ir(options: argparse.Namespace) -> int:
-    """Print a program's graph, optimized graph, schedule or drawing."""
+    """Print a program's graph, optimized graph, schedule, loops or drawing."""
     graph = _program(options).graph
     if options.dot:
         return _show(graph.to_dot(), options.output)
+    if options.loops:
+        return _show(loops_text(graph), options.output)
     shown = schedule(graph) if options.schedule else optimize(graph) if options.optimized else graph
     return _show(str(shown), options.output)
 
@@ -168,7 +171,7 @@ def bench(options: argparse.Namespace) -> int:
     shapes = (f"{name}{list(x.shape)}" for name, x in zip(graph.input_names, arrays, strict=True))
     print(f"{graph.name}({', '.join(shapes)})")
     print(f"  NumPy, op by op {plain * 1e6:12.1f} us")
-    print(f"  {options.target} kernel    {fast * 1e6:12.1f} us   {plain / fast:.1f}x")
+    print(f"  {f'{kernel.target} kernel':15} {fast * 1e6:12.1f} us   {plain / fast:.1f}x")
     return 0
 
 

@@ -54,13 +54,13 @@ def _map_kernel(kernel: Kernel, arrays: list[Any]) -> Any:
             new_axes=new,
             concatenate=True,
             meta=meta,
-            token=kernel.name,
+            token=graph.name,
         )
 
     if not graph.outputs[1:]:
         return blockwise(kernel, graph.outputs[0], *operands)
     meta = np.empty((0,) * len(free), object)
-    tuples = da.blockwise(kernel, free, *operands, concatenate=True, meta=meta, token=kernel.name)
+    tuples = da.blockwise(kernel, free, *operands, concatenate=True, meta=meta, token=graph.name)
     return tuple(
         blockwise(operator.getitem, y, tuples, free, i, None) for i, y in enumerate(graph.outputs)
     )

@@ -239,7 +239,7 @@ class _Function:
         return tuple(results) if len(results) > 1 else results[0]
 
 
-def function(program: Callable[..., Any], target: str = "numpy") -> Callable[..., Any]:
+def function(program: Callable[..., Any], target: str = "auto") -> Callable[..., Any]:
     """`program` as a function of CPU tensors, with derivatives of any order.
 
     Tensors are inputs; other arguments are fixed in the kernel, as under `nc.jit`.

@@ -50,7 +50,7 @@ def differentiate_call(
     return results if results[1:] else results[0]
 
 
-def grad(function: Any, wrt: Wrt = None, *, target: str = "numpy") -> Any:
+def grad(function: Any, wrt: Wrt = None, *, target: str = "auto") -> Any:
     """The gradient of a function, or a graph, that has one scalar result.
 
     A function gives a compiled function of the same arguments. `wrt` names the arguments to

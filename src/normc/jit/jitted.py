@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterator
+from operator import is_
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from numpy import ndarray
 
 from normc.jit.captures import Captures
-from normc.jit.kernel import Kernel, check_target, compile_graph
+from normc.jit.kernel import Kernel, check_target, compile_graph, no_entry, recent_entry
 from normc.tracing.locations import located
 from normc.tracing.operands import real_array
 from normc.tracing.tensor import Symbolic, recording
@@ -94,7 +95,7 @@ class Jitted:
     def __init__(
         self,
         function: Callable[..., Any],
-        target: str = "numpy",
+        target: str = "auto",
         symbolic_axes: SymbolicAxes = leading_axes,
         array_names: Collection[str] | None = None,
     ) -> None:
@@ -110,6 +111,7 @@ class Jitted:
         self.symbolic_axes: SymbolicAxes = symbolic_axes
         self._array_names: Collection[str] | None = array_names
         self._captures: Captures | None = None
+        self._recent: Callable[..., Any] = no_entry
         self._shortcuts: dict[Hashable, _Shortcut] = {}
         self._kernels = functools.lru_cache(MAX_KERNELS)(self._compile)
 
@@ -128,15 +130,23 @@ class Jitted:
         return Jitted, (named if is_its_source else self.function, self.target)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and (result := self._recent(*args)) is not None:
+            return result
         try:
             kernel, arrays = self.resolve(args, kwargs)
         except _NotArrays:
             pass
         else:
             try:
-                return kernel.function(*arrays)
+                result = kernel.function(*arrays)
             except (ValueError, TypeError) as error:
                 raise located(from_builtin(error)) from None
+            # The same arrays call for the same kernel, if the function reads nothing else.
+            if not (kwargs or self._captures) and len(args) == len(arrays):
+                self._recent = (
+                    recent_entry(kernel.function) if all(map(is_, args, arrays)) else no_entry
+                )
+            return result
         values = (*args, *kwargs.values())
         if recording.get() or any(isinstance(value, Symbolic) for value in values):
             return self.function(*args, **kwargs)
@@ -206,6 +216,7 @@ class Jitted:
         return kernel, arrays
 
     def _forget(self) -> None:
+        self._recent = no_entry
         self._shortcuts.clear()
         self._kernels.cache_clear()
 
@@ -313,7 +324,7 @@ class Jitted:
         return compile_graph(graph, self.target), Captures(statics, captures.names)
 
 
-def jit(function: Callable[..., Any] | None = None, /, *, target: str = "numpy") -> Any:
+def jit(function: Callable[..., Any] | None = None, /, *, target: str = "auto") -> Any:
     """Compile `function` on first use. Works as `@nc.jit` and as `@nc.jit(target=...)`.
 
     Arrays and lists are inputs; Python numbers and other arguments are fixed in the kernel.

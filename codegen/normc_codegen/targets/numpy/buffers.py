@@ -1,4 +1,4 @@
-"""Scheduling, step 4, for NumPy: find room for each large value of a block.
+"""Find room for each large value of a block.
 
 A value overwrites an operand that dies with it, and the output's block serves as scratch until the
 output itself is due.
@@ -7,7 +7,18 @@ output itself is due.
 import attrs
 
 from normc_codegen.schedule.axes import Axes
-from normc_codegen.schedule.plan import LEAVES, REDUCTIONS, Pass, Value, View
+from normc_codegen.schedule.plan import Pass
+from normc_codegen.schedule.storage import (
+    View,
+)
+from normc_codegen.schedule.values import (
+    Center,
+    Moments,
+    Reduction,
+    Value,
+    applies,
+)
+from normc_ir import ops
 
 
 @attrs.define(eq=False)
@@ -21,44 +32,44 @@ class Buffer:
 
 def holder(value: Value) -> Value:
     """Taking moments leaves the centred data behind, so they own the buffer that `center` reads."""
-    return value.inputs[1] if value.op == "center" else value
+    return value.inputs[1] if isinstance(value, Center) else value
 
 
 def _reads(value: Value) -> list[Value]:
-    if value.inputs and value.inputs[-1].op == "moments":
+    if value.inputs and isinstance(value.inputs[-1], Moments):
         return []
     return [holder(operand) for operand in value.inputs]
 
 
 def _fills_buffer(value: Value, spaces: list[Axes]) -> bool:
-    if value.op == "moments":
+    if isinstance(value, Moments):
         return value.space in spaces
-    skipped = (*LEAVES, *REDUCTIONS, "center")
-    return value.op not in skipped and not value.is_bool and value.axes in spaces
+    is_computed = bool(value.inputs) and not isinstance(value, Reduction | Center)
+    return is_computed and not value.is_bool and value.axes in spaces
 
 
-def assign_buffers(step: Pass) -> dict[Value, Buffer]:
+def assign_buffers(pass_: Pass) -> dict[Value, Buffer]:
     """Each large value's buffer."""
-    shaped = {view.axes for view in step.loads} | {write.view.axes for write in step.stores}
-    spaces = [space for space in step.spaces if space and space in shaped]
-    time = {value: index for index, value in enumerate(step.values)}
+    shaped = {view.axes for view in pass_.loads} | {write.view.axes for write in pass_.stores}
+    spaces = [space for space in pass_.spaces if space and space in shaped]
+    time = {value: index for index, value in enumerate(pass_.values)}
     last_read = dict(time)
-    for value in step.values:
+    for value in pass_.values:
         last_read.update(dict.fromkeys(_reads(value), time[value]))
-    last_read.update((holder(write.value), len(time)) for write in step.stores)
+    last_read.update((holder(write.value), len(time)) for write in pass_.stores)
 
     chains: list[Buffer] = []  # values that follow one another in place
     chain_of: dict[Value, Buffer] = {}
-    for value in step.values:
+    for value in pass_.values:
         if _fills_buffer(value, spaces):
             dying = [x for x in _reads(value) if x in chain_of and last_read[x] == time[value]]
-            if value.op == "sign":  # in place, NumPy's loop for it is ten times slower
+            if applies(value, ops.sign):  # in place, NumPy's loop for it is ten times slower
                 dying = []
             if not dying:
                 chains.append(Buffer(value.space))
             chain_of[value] = chain_of[dying[0]] if dying else chains[-1]
             chain_of[value].values.append(value)
-    for write in step.stores:
+    for write in pass_.stores:
         chain = chain_of.get(holder(write.value))
         if chain and chain.view is None and chain.space == write.view.axes:
             chain.view = write.view

@@ -2,25 +2,29 @@
 
 from collections.abc import Callable
 
-from normc_codegen.runtime import vectorized
+from normc_codegen import machine
 from normc_codegen.schedule.axes import estimate, volume
-from normc_codegen.schedule.plan import Pass, Role, Schedule, View
+from normc_codegen.schedule.plan import Pass, Schedule
+from normc_codegen.schedule.storage import (
+    Role,
+    View,
+)
+from normc_codegen.schedule.values import (
+    Count,
+    Load,
+    Matmul,
+    is_sum,
+)
 from normc_codegen.targets.numpy.block import BlockWriter
 from normc_codegen.targets.numpy.entry import EntryWriter, dtype_name
 from normc_codegen.targets.numpy.module import Emitted, Module
 from normc_codegen.targets.numpy.source import indent, tuple_of, wrapped
 from normc_ir.core.types import bool_, f32
 
-# Of one array. Each NumPy call costs about a microsecond, which outweighs a smaller, faster cache.
-BLOCK_BYTES = 3 * 2**19
-_CACHE_BYTES = (
-    3 * 2**20
-)  # of all the arrays of a block; a redo in float64 takes twice this as scratch
-
 
 class _Emitter:
     def __init__(self, schedule: Schedule) -> None:
-        self.module = Module(schedule, [vectorized], ["rows", "partial"])
+        self.module = Module(schedule)
         self.context = self.module.context
         self.schedule = schedule
         self.functions: list[str] = []
@@ -30,35 +34,35 @@ class _Emitter:
         entry = EntryWriter(self.context, self.run_pass, self.may_warn).function()
         return self.module.render([entry, *self.functions])
 
-    def may_warn(self, step: Pass) -> bool:
+    def may_warn(self, pass_: Pass) -> bool:
         """Whether some of its arithmetic is outside `run_block`, which is quiet."""
         return self.schedule.work != f32 or any(
-            write.accumulates or write.value.op in ("load", "matmul") for write in step.writes
+            write.accumulates or isinstance(write.value, Load | Matmul) for write in pass_.writes
         )
 
-    def step_size(self, step: Pass, arrays: int) -> str:
+    def step_size(self, pass_: Pass, arrays: int) -> str:
         """How many indices of the cut axes make a block."""
         itemsize = self.schedule.work.dtype.itemsize
-        elements = min(BLOCK_BYTES, _CACHE_BYTES // max(arrays, 1)) // itemsize
-        rows = step.row_sizes
+        elements = min(machine.BLOCK_BYTES, machine.ALL_BLOCKS_BYTES // max(arrays, 1)) // itemsize
+        rows = pass_.row_sizes
         if all(isinstance(row, int) for row in rows):
             return str(max(elements // max(map(estimate, rows)), 1))
         return f"{elements} // max({', '.join(map(self.context.dim, rows))}, 1)"
 
-    def run_pass(self, step: Pass, extent: str, depth: int) -> list[str]:
+    def run_pass(self, pass_: Pass, extent: str, depth: int) -> list[str]:
         context = self.context
-        writer = BlockWriter(context, step)
-        name = context.scope.claim("sum_block" if not step.stores else "compute_block")
+        writer = BlockWriter(context, pass_)
+        name = context.scope.claim("sum_block" if not pass_.stores else "compute_block")
         self.functions.append(writer.function(name))
-        size = self.step_size(step, writer.array_count)
+        size = self.step_size(pass_, writer.array_count)
 
-        by_rows = len(step.cut) == 1 and not step.accumulations
-        by_rows = by_rows and all(space[0] is step.cut[0] and space[1:] for space in step.spaces)
-        while len(self.index_names) < len(step.cut) and not by_rows:
+        by_rows = len(pass_.cut) == 1 and not pass_.accumulations
+        by_rows = by_rows and all(space[0] is pass_.cut[0] and space[1:] for space in pass_.spaces)
+        while len(self.index_names) < len(pass_.cut) and not by_rows:
             self.index_names.append(context.scope.claim_index(len(self.index_names)))
-        index = dict(zip(step.cut, ["rows"] if by_rows else self.index_names, strict=False))
+        index = dict(zip(pass_.cut, ["rows"] if by_rows else self.index_names, strict=False))
         if by_rows:
-            loop = f"for rows in row_blocks({context.dim(step.cut[0].size)}, {size}):"
+            loop = f"for rows in row_blocks({context.dim(pass_.cut[0].size)}, {size}):"
         else:
             names = list(index.values())
             variables = ", ".join(names) if names[1:] else tuple_of(names)
@@ -75,20 +79,20 @@ class _Emitter:
         def whole(view: View, written: bool = False) -> str:
             return context.views[view]
 
-        if not step.cut:
+        if not pass_.cut:
             return self.call(name, writer, whole, depth)
-        count, least = volume(step.cut), 2 if by_rows else 1
+        count, least = volume(pass_.cut), 2 if by_rows else 1
         if (
             isinstance(count, int)
             and size.isdigit()
             and least <= count <= int(size)
-            and not step.settling
+            and not pass_.settling
         ):
             return self.call(name, writer, whole, depth)
         if (
             isinstance(count, int)
-            or step.accumulations
-            or step is not self.schedule.plans[0].passes[-1]
+            or pass_.accumulations
+            or pass_ is not self.schedule.plans[0].passes[-1]
         ):
             return [loop, *indent(self.call(name, writer, block, depth + 1))]
         return [
@@ -102,14 +106,13 @@ class _Emitter:
         self, name: str, writer: BlockWriter, block: Callable[..., str], depth: int
     ) -> list[str]:
         """Run the function `name` on one block, and merge its totals."""
-        context, step, work = self.context, writer.step, self.schedule.work
-        inputs = [
-            block(value.detail)
-            if value.op == "load"
-            else f"np.{work.numpy_name}({context.dim(value.detail)})"
+        context, pass_, work = self.context, writer.pass_, self.schedule.work
+        inputs = [block(view) for view in pass_.loads] + [
+            f"np.{work.numpy_name}({context.dim(value.dim)})"
             for value in writer.parameters.inputs
+            if isinstance(value, Count)
         ]
-        arguments = [name, tuple_of(inputs), tuple_of(block(w.view, True) for w in step.stores)]
+        arguments = [name, tuple_of(inputs), tuple_of(block(w.view, True) for w in pass_.stores)]
         if work != f32:
             runner, arguments = "run_as", [dtype_name(work), *arguments]
         else:
@@ -118,16 +121,16 @@ class _Emitter:
                 view.storage.type.dtype not in (work, bool_) for view in writer.parameters.arrays
             ):
                 arguments.append("staged=True")
-            elif any(write.view.storage.role is Role.OUTPUT for write in step.stores):
+            elif any(write.view.storage.role is Role.OUTPUT for write in pass_.stores):
                 arguments.append("staged=out is not None")
-        totals = step.accumulations
+        totals = pass_.accumulations
         lines = wrapped(f"partial = {runner}" if totals else runner, arguments, depth=depth)
         for position, write in enumerate(totals):
             total, share = block(write.view), f"partial[{position}]" if totals[1:] else "partial"
-            if write.value.op == "sum":
+            if is_sum(write.value):
                 lines.append(f"{total} += {share}")
             else:
-                lines.append(f"np.{write.value.op}imum({total}, {share}, out={total})")
+                lines.append(f"np.{write.merge.name}imum({total}, {share}, out={total})")
         return lines
 
 

@@ -1,38 +1,38 @@
-"""The function that users call: it checks arguments, makes arrays and runs the passes.
-
-Every target shares it, and supplies the code of each pass.
-"""
+"""The function that users call: it checks arguments, makes arrays and runs the passes."""
 
 import base64
 import textwrap
 from collections.abc import Callable, Iterable
 
-from normc_codegen.schedule.axes import Axes, among, estimate, volume
-from normc_codegen.schedule.plan import STARTS, Pass, Plan, Role, Schedule, Storage, Value, View
+from normc_codegen.names import Namespace
+from normc_codegen.schedule.axes import Axes, among, volume
+from normc_codegen.schedule.plan import Pass, Plan, Schedule
+from normc_codegen.schedule.storage import (
+    Role,
+    Storage,
+    View,
+)
+from normc_codegen.schedule.values import (
+    Count,
+    Load,
+    Value,
+    is_sum,
+    word_for,
+)
 from normc_codegen.targets.numpy.source import (
     LINE_LENGTH,
-    Namespace,
     indent,
     number,
     string,
     tuple_of,
     wrapped,
 )
-from normc_ir.core.sizes import Dim, Size, factor_of, symbols_of
+from normc_ir.core.sizes import Dim, factor_of, symbols_of
 from normc_ir.core.types import DType
 from normc_ir.passes.preconditions import empty_axis_message, eps_inputs, nonempty_axes
 from normc_ir.text.printer import spell_elements
 
 _LONGEST_LISTED_CONSTANT = 1024
-_LARGE = 2**18  # elements, from which it matters where an output is placed
-_NAMES = {
-    "sum": "total",
-    "max": "highest",
-    "min": "lowest",
-    "multiply": "scale",
-    "divide": "scale",
-    "center": "centered",
-}
 
 
 def dtype_name(dtype: DType) -> str:
@@ -42,15 +42,11 @@ def dtype_name(dtype: DType) -> str:
 class Context:
     """The names in one emitted file."""
 
-    def __init__(
-        self, schedule: Schedule, reserved: Iterable[str], unused_here: Iterable[str]
-    ) -> None:
-        """The entry function never uses those reserved names that are `unused_here`."""
+    def __init__(self, schedule: Schedule, reserved: Iterable[str]) -> None:
         self.schedule = schedule
         self.reserved = {*reserved, "out"}
-        self.scope = Namespace(self.reserved - set(unused_here))
+        self.scope = Namespace(self.reserved)
         self.storages = {storage: self.scope.claim(storage.name) for storage in schedule.inputs}
-        self.scope.taken |= self.reserved
         self.function = self.scope.claim(schedule.graph.name)
         self.symbols = {
             source.symbol: self.scope.claim(source.symbol) for source in schedule.graph.size_sources
@@ -64,7 +60,7 @@ class Context:
 
     def hint(self, value: Value) -> str:
         """The user's name for a value, or else a word for its op."""
-        return self.names.get(value, "mask" if value.is_bool else _NAMES.get(value.op, "term"))
+        return self.names.get(value, word_for(value))
 
     def storage(self, storage: Storage) -> str:
         if storage not in self.storages:
@@ -127,18 +123,17 @@ def _spell_constant(storage: Storage) -> str:
 class Parameters:
     """What the function of a pass takes: loaded arrays and sizes, then the arrays it stores to."""
 
-    def __init__(self, step: Pass, scope: Namespace) -> None:
-        self.step = step
+    def __init__(self, pass_: Pass, scope: Namespace) -> None:
+        self.pass_ = pass_
         self.inputs: dict[Value, str] = {
-            value: scope.claim(value.detail.storage.name if value.op == "load" else "size")
-            for op in ("load", "size")
-            for value in step.values
-            if value.op == op
+            value: scope.claim(value.view.storage.name if isinstance(value, Load) else "size")
+            for kind in (Load, Count)
+            for value in pass_.values
+            if isinstance(value, kind)
         }
-        self.outputs = {write.view: scope.claim(write.view.storage.name) for write in step.stores}
-        self.arrays = {
-            v.detail: name for v, name in self.inputs.items() if v.op == "load"
-        } | self.outputs
+        self.outputs = {write.view: scope.claim(write.view.storage.name) for write in pass_.stores}
+        loaded = {v.view: name for v, name in self.inputs.items() if isinstance(v, Load)}
+        self.arrays = loaded | self.outputs
         self.names = [*self.inputs.values(), *self.outputs.values()]
 
     def array_over(self, space: Axes) -> str:
@@ -149,7 +144,7 @@ class Parameters:
             f"{name}{context.shape_note(view.axes)}".replace(" ", "~")  # never wrap in a shape
             for view, name in self.arrays.items()
         ]
-        cut = " and ".join(context.shape_note((axis,))[1:-1] for axis in self.step.cut)
+        cut = " and ".join(context.shape_note((axis,))[1:-1] for axis in self.pass_.cut)
         text = (
             f"{f'One block, cut along {cut}, of' if cut else 'The whole of'} {', '.join(shapes)}."
         )
@@ -232,8 +227,9 @@ class EntryWriter:
 
     def make_outputs(self, outs: list[str]) -> list[str]:
         context, schedule = self.context, self.schedule
-        fresh, placed, given = [], [], []
-        beside = sorted(schedule.inputs, key=lambda x: -estimate(x.type.shape.size))[:1]
+        inputs = [context.storage(storage) for storage in schedule.inputs]
+        all_inputs = context.scope.claim("inputs")
+        fresh, given = [], wrapped(f"{all_inputs} = ", inputs, depth=2, brackets="[]")
         if outs[1:]:
             given.append(
                 f"outs = split_out(out, {len(outs)}, {string(f'{context.function}: out')})"
@@ -242,26 +238,12 @@ class EntryWriter:
             name, type = context.storage(output), output.type
             made = f"{context.shape(type.shape)}, {dtype_name(type.dtype)}"
             fresh.append(f"{name} = empty({made})")
-            placed.append(f"{name} = new_array({', '.join([made, *map(context.storage, beside)])})")
-            inputs: dict[str, list[str]] = {"may_be": [], "apart_from": []}
-            for input in schedule.inputs:
-                safe = input.type == type and all(
-                    p.may_overwrite(output, input) for p in schedule.plans
-                )
-                inputs["may_be" if safe else "apart_from"].append(context.storage(input))
-            overlaps = [f"{key}=[{', '.join(names)}]" for key, names in inputs.items() if names]
-            given += wrapped(
-                f"{name} = output_array",
-                [out, *self.expectation(out.replace("outs", "out"), output), *overlaps],
-                depth=2,
-            )
-        largest = max((output.type.shape.size for output in schedule.outputs), key=estimate)
-        lines = ["if out is not None:", *indent(given)]
-        if isinstance(largest, int):
-            return [*lines, "else:", *indent(fresh if largest < _LARGE else placed)]
-        symbols, limit = context.dim(Size(1, symbols_of(largest))), -(-_LARGE // factor_of(largest))
-        is_small = f"elif {symbols} < {limit}:"
-        return [*lines, is_small, *indent(fresh), "else:", *indent(placed)]
+            first, *others = (plan.overwritable.get(output, []) for plan in schedule.plans)
+            safe = [context.storage(s) for s in first if all(s in other for other in others)]
+            arguments = [out, *self.expectation(out.replace("outs", "out"), output), all_inputs]
+            arguments += [f"may_be=[{', '.join(safe)}]"] * bool(safe)
+            given += wrapped(f"{name} = output_array", arguments, depth=2)
+        return ["if out is not None:", *indent(given), "else:", *indent(fresh)]
 
     def deliver(self, results: list[str], outs: list[str]) -> list[str]:
         delivered = [f"deliver({result}, {out})" for result, out in zip(results, outs, strict=True)]
@@ -291,8 +273,8 @@ class EntryWriter:
         return lines
 
     def make_views(self) -> list[str]:
-        steps = [step for plan in self.schedule.plans for step in plan.passes]
-        views = (v for step in steps for v in (*step.loads, *(w.view for w in step.writes)))
+        passes = [pass_ for plan in self.schedule.plans for pass_ in plan.passes]
+        views = (v for pass_ in passes for v in (*pass_.loads, *(w.view for w in pass_.writes)))
         return self.view_lines(view for view in views if view.storage.role is not Role.TEMPORARY)
 
     def run_plans(self) -> list[str]:
@@ -320,47 +302,48 @@ class EntryWriter:
         context.views = {
             v: n for v, n in context.views.items() if v.storage.role is not Role.TEMPORARY
         }
-        for step in plan.passes:
-            if step.is_matmul:
-                lines += self.matmul(step)
+        for pass_ in plan.passes:
+            if pass_.is_matmul:
+                lines += self.matmul(pass_)
                 continue
-            lines += self.make_temporaries(step)
-            lines += self.view_lines([*step.loads, *(write.view for write in step.writes)])
-            extent = context.shape(axis.size for axis in step.cut)
-            if all(w.value.op == "load" and w.value.axes == w.view.axes for w in step.writes):
-                lines += self.copy(step, extent, depth)
-            elif settling := step.settling:
+            lines += self.make_temporaries(pass_)
+            lines += self.view_lines([*pass_.loads, *(write.view for write in pass_.writes)])
+            extent = context.shape(axis.size for axis in pass_.cut)
+            if all(isinstance(w.value, Load) and w.value.axes == w.view.axes for w in pass_.writes):
+                lines += self.copy(pass_, extent, depth)
+            elif settling := pass_.settling:
                 statistics = settling.pivot, settling.drift, settling.variance
-                reduced = tuple(step.cut.index(axis) for axis in among(step.cut, settling.axes))
+                reduced = tuple(pass_.cut.index(axis) for axis in among(pass_.cut, settling.axes))
                 arguments = [
-                    "end_round",
                     tuple_of(map(context.storage, statistics)),
                     extent,
                     str(reduced),
                 ]
                 arguments += [context.dim(volume(settling.axes)), dtype_name(self.schedule.work)]
                 lines += wrapped("for extent in settle", arguments, ":", depth)
-                lines += indent(self.run_pass(step, "extent", depth + 1))
+                lines += indent(self.run_pass(pass_, "extent", depth + 1))
             else:
-                lines += self.run_pass(step, extent, depth)
+                lines += self.run_pass(pass_, extent, depth)
         return lines
 
-    def matmul(self, step: Pass) -> list[str]:
-        context, (write,) = self.context, step.writes
-        lines = self.view_lines(step.loads)
-        operands = ", ".join(context.views[value.detail] for value in write.value.inputs)
+    def matmul(self, pass_: Pass) -> list[str]:
+        context, (write,) = self.context, pass_.writes
+        lines = self.view_lines(pass_.loads)
+        operands = ", ".join(context.views[view] for view in pass_.operands)
         result = context.storage(write.view.storage)
         return [*lines, f"{result} = matmul({operands}, {dtype_name(self.schedule.work)})"]
 
-    def copy(self, step: Pass, extent: str, depth: int) -> list[str]:
+    def copy(self, pass_: Pass, extent: str, depth: int) -> list[str]:
         """A lone copy needs no blocks. Several may swap arrays in place, and so need staging."""
-        sources = [write.value.detail for write in step.writes]
+        sources = [write.value.view for write in pass_.writes if isinstance(write.value, Load)]
         if sources[1:] and any(view.storage.role is Role.INPUT for view in sources):
-            return self.run_pass(step, extent, depth)
+            return self.run_pass(pass_, extent, depth)
         views = self.context.views
-        return [f"{views[w.view]}[...] = {views[w.value.detail]}" for w in step.writes]
+        return [
+            f"{views[w.view]}[...] = {views[x]}" for w, x in zip(pass_.writes, sources, strict=True)
+        ]
 
-    def make_temporaries(self, step: Pass) -> list[str]:
+    def make_temporaries(self, pass_: Pass) -> list[str]:
         context, lines = self.context, []
 
         def make(storage: Storage, function: str, *arguments: str) -> None:
@@ -369,14 +352,14 @@ class EntryWriter:
                 f"{context.storage(storage)} = np.{function}({', '.join([shape, *arguments])})"
             )
 
-        if step.settling:
-            make(step.settling.pivot, "zeros")
-        for write in step.writes:
+        if pass_.settling:
+            make(pass_.settling.pivot, "zeros")
+        for write in pass_.writes:
             storage = write.view.storage
-            if write.accumulates and write.value.op == "sum":
+            if write.accumulates and is_sum(write.value):
                 make(storage, "zeros")
             elif write.accumulates:
-                make(storage, "full", number(STARTS[write.value.op]).text)
+                make(storage, "full", number(write.merge.value).text)
             elif storage.role is Role.TEMPORARY:
                 make(storage, "empty", dtype_name(storage.type.dtype))
         return lines

@@ -4,18 +4,20 @@ import ast
 import functools
 import sys
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 import attrs
 
-from normc_codegen.runtime import common, results
+from normc_codegen import machine
+from normc_codegen.schedule import variance
 from normc_codegen.schedule.plan import Schedule
 from normc_codegen.targets.numpy.embedding import Definition, definitions, needed
 from normc_codegen.targets.numpy.entry import Context
+from normc_codegen.targets.numpy.helpers import common, results, vectorized
 from normc_ir.core import arguments, layout
 
 _LINTERS_LINE_LENGTH = 88
+_RUN = "RUN = {}  # BLAS does not sum pairwise, so longer sums are taken in runs"
 _EXTRAS = [
     Definition("base64", "import", "base64"),
     Definition("empty", "import", "numpy:empty"),  # a small call feels the lookup in `np.empty`
@@ -59,23 +61,12 @@ def _import_lines(imports: list[Definition], standard: bool) -> list[str]:
 
 
 class Module:
-    def __init__(
-        self,
-        schedule: Schedule,
-        runtime: Sequence[ModuleType],
-        locals_used: Sequence[str] = (),
-        for_loops: Sequence[ModuleType] = (),
-    ) -> None:
-        """Only the passes call the helpers `for_loops`, so parameters may have the same names."""
+    def __init__(self, schedule: Schedule) -> None:
         self.helpers = {definition.name: definition for definition in _EXTRAS}
-        for module in arguments, layout, common, results, *for_loops, *runtime:
+        self.helpers["RUN"] = Definition("RUN", "constant", _RUN.format(machine.RUN))
+        for module in arguments, layout, variance, common, results, vectorized:
             self.helpers |= definitions(module)
-        own = (d for module in for_loops for d in definitions(module).values())
-        self.context = Context(
-            schedule,
-            [*self.helpers, *locals_used, "extent", "outs"],
-            [definition.name for definition in own if definition.kind == "code"],
-        )
+        self.context = Context(schedule, [*self.helpers, "rows", "partial", "extent", "outs"])
 
     def render(self, functions: Sequence[str]) -> Emitted:
         """`functions` starts with the entry function."""

@@ -1,42 +1,10 @@
-"""Small tools for writing Python source: safe names, expressions and wrapped lines."""
+"""Small tools for writing Python source: expressions and wrapped lines."""
 
-import builtins
-import keyword
 import math
-import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 LINE_LENGTH = 100
-_UNUSABLE = {*keyword.kwlist, *vars(builtins), "_", "l", "I", "O"}
-# Interactive shells add these to builtins or lack them; emitted text must not depend on that.
-_UNUSABLE -= {"display", "get_ipython", "execfile", "runfile"}
-_UNUSABLE |= {"help", "exit", "quit", "copyright", "credits", "license"}
-
-
-class Namespace:
-    """Turns any text into an identifier that is not yet in use. Users' text passes only here."""
-
-    def __init__(self, reserved: Iterable[str] = ()) -> None:
-        self.taken = set(reserved)
-        self._suffixes: dict[str, int] = {}
-
-    def claim(self, hint: str) -> str:
-        letters = unicodedata.normalize("NFKC", hint[:60])
-        base = "".join(letter if f"_{letter}".isidentifier() else "_" for letter in letters)
-        base = re.sub("_+", "_", base).strip("_")
-        if not base.isidentifier():
-            base = unicodedata.normalize("NFKC", f"v{base}")
-        name = base = f"{base}_" if base in _UNUSABLE else base
-        while name in self.taken:
-            self._suffixes[base] = self._suffixes.get(base, 1) + 1
-            name = f"{base.rstrip('_')}_{self._suffixes[base]}"
-        self.taken.add(name)
-        return name
-
-    def claim_index(self, depth: int) -> str:
-        return self.claim("ijkmnpq"[depth % 7])
 
 
 class Expression(NamedTuple):
@@ -115,10 +83,13 @@ def indent(lines: Iterable[str], levels: int = 1) -> list[str]:
     return ["    " * levels + line if line else line for line in lines]
 
 
-def wrapped(head: str, arguments: Sequence[str], tail: str = "", depth: int = 1) -> list[str]:
+def wrapped(
+    head: str, arguments: Sequence[str], tail: str = "", depth: int = 1, brackets: str = "()"
+) -> list[str]:
     """`head(arguments)tail`, over several lines if it is too long at this depth of indentation."""
     room, joined = LINE_LENGTH - 4 * depth, ", ".join(arguments)
-    if len(f"{head}({joined}){tail}") <= room:
-        return [f"{head}({joined}){tail}"]
+    head, tail = head + brackets[0], brackets[1] + tail
+    if len(head + joined + tail) <= room:
+        return [head + joined + tail]
     body = [joined] if len(joined) + 4 <= room else [f"{argument}," for argument in arguments]
-    return [f"{head}(", *indent(body), f"){tail}"]
+    return [head, *indent(body), tail]

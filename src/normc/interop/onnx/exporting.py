@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 
 from normc.interop.onnx.named_ops import named_op
 from normc.interop.onnx.names import ELEMENT_TYPES, ELEMENTWISE, REDUCTIONS
-from normc_codegen.targets.numpy.source import Namespace
+from normc_codegen.names import Namespace
 from normc_ir import ops
 from normc_ir.core.errors import DTypeError
 from normc_ir.core.graph import Graph, rewrite, walk

@@ -13,7 +13,7 @@ from onnx import numpy_helper
 from normc.interop.onnx.converters import CONVERTERS, Converter, from_array, group_norm_18
 from normc.interop.onnx.names import DTYPE_OF
 from normc.tracing.tensor import Tensor
-from normc_codegen.targets.numpy.source import Namespace
+from normc_codegen.names import Namespace
 from normc_ir.core.errors import DTypeError, NormcError
 from normc_ir.core.graph import Graph, inherit_hints
 from normc_ir.core.node import placeholder

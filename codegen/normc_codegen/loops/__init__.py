@@ -1,0 +1,1 @@
+"""From passes to a loop IR, with its transforms, its vector math and its verifier."""

@@ -1,1 +1,0 @@
-"""Helpers that are copied into emitted files. They use no other part of normc."""

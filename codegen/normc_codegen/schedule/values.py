@@ -1,0 +1,150 @@
+"""The values of a schedule. Each varies over named axes, and ops broadcast by those names."""
+
+from __future__ import annotations
+
+import enum
+
+import attrs
+
+from normc_codegen.schedule.axes import Axes, union
+from normc_codegen.schedule.storage import Role, View
+from normc_ir.core.node import Op
+from normc_ir.core.sizes import Dim
+from normc_ir.core.types import DType
+
+
+class Merge(enum.Enum):
+    """How a reduction takes in each term. The value is its result for no terms."""
+
+    sum = 0.0
+    max = float("-inf")
+    min = float("inf")
+
+
+class Moment(enum.Enum):
+    """The statistics that `variance.py` defines. The mean is the pivot plus the drift."""
+
+    pivot = enum.auto()
+    drift = enum.auto()
+    variance = enum.auto()
+
+
+@attrs.frozen(eq=False)
+class Value:
+    """`dtype` is the narrowest type known to hold it, and f64 stands for any real number.
+
+    A kernel computes every float in its schedule's `work` type.
+    """
+
+    inputs: tuple[Value, ...]
+    axes: Axes
+    dtype: DType
+
+    @property
+    def is_bool(self) -> bool:
+        return not self.dtype.is_float
+
+    @property
+    def space(self) -> Axes:
+        """The axes that computing it runs over."""
+        return self.axes
+
+
+@attrs.frozen(eq=False)
+class Load(Value):
+    view: View
+
+
+@attrs.frozen(eq=False)
+class Literal(Value):
+    number: float
+
+
+@attrs.frozen(eq=False)
+class Count(Value):
+    """A symbolic size, as a number."""
+
+    dim: Dim
+
+
+@attrs.frozen(eq=False)
+class Apply(Value):
+    """An elementwise op of the graph IR."""
+
+    op: Op
+
+
+@attrs.frozen(eq=False)
+class Indicator(Value):
+    """A bool as 0 or 1."""
+
+
+@attrs.frozen(eq=False)
+class Round(Value):
+    """An explicit cast to `dtype`."""
+
+
+@attrs.frozen(eq=False)
+class Reduction(Value):
+    over: Axes
+
+    @property
+    def space(self) -> Axes:
+        return union(self.axes, self.over)
+
+
+@attrs.frozen(eq=False)
+class Total(Reduction):
+    """Of its input, or, for a sum, of the product of its two inputs."""
+
+    merge: Merge
+
+
+@attrs.frozen(eq=False)
+class Moments(Reduction):
+    """The accurate statistics of its input, which `Statistic` and `Center` read."""
+
+
+@attrs.frozen(eq=False)
+class Statistic(Value):
+    moment: Moment
+
+
+@attrs.frozen(eq=False)
+class Center(Value):
+    """Its first input less the mean. The second is that input's `Moments`."""
+
+
+@attrs.frozen(eq=False)
+class Matmul(Value):
+    """Of two loads, in a pass of its own. Their views have axes of their own."""
+
+
+def applies(value: Value, *ops: Op) -> bool:
+    return isinstance(value, Apply) and value.op in ops
+
+
+def number_of(value: Value) -> float | None:
+    return value.number if isinstance(value, Literal) else None
+
+
+def is_sum(value: Value) -> bool:
+    return isinstance(value, Total) and value.merge is Merge.sum
+
+
+def reads_temporary(value: Value) -> bool:
+    return isinstance(value, Load) and value.view.storage.role is Role.TEMPORARY
+
+
+def op_name(value: Value) -> str:
+    match value:
+        case Apply(op=named) | Total(merge=named) | Statistic(moment=named):
+            return str(named.name)
+    return type(value).__name__.lower()
+
+
+def word_for(value: Value) -> str:
+    """A name for a value that its user left without one."""
+    words = {"sum": "total", "max": "highest", "min": "lowest", "center": "centered"}
+    words |= dict.fromkeys(("multiply", "divide"), "scale")
+    return "mask" if value.is_bool else words.get(op_name(value), "term")

@@ -1,0 +1,1 @@
+"""Ordinary code, of which an emitted file holds a copy of what it uses."""

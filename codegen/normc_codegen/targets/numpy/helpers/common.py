@@ -1,0 +1,56 @@
+"""Helpers for the passes that span blocks."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from normc_codegen.schedule.variance import ROUNDS, is_far, sample_extent, variance_from
+from normc_ir.core.types import Array
+
+BOOL = np.dtype(np.bool_)
+F16 = np.dtype(np.float16)
+F32 = np.dtype(np.float32)
+F64 = np.dtype(np.float64)
+
+
+def matmul(a: Array, b: Array, dtype: np.dtype[Any]) -> Any:
+    """`a @ b` in `dtype`, or in float64 if some row of the result may have left its range."""
+    product = a.astype(dtype, copy=False) @ b.astype(dtype, copy=False)
+    # BLAS's own threads hide their floating-point flags, so look at the result.
+    peaks = np.abs(product).max(-1, initial=0)
+    if dtype == F64 or np.all((peaks > 1e-20) & (peaks < np.inf)):
+        return product
+    return a.astype(F64) @ b.astype(F64)
+
+
+def settle(
+    statistics: tuple[Array, Array, Array],
+    extent: tuple[int, ...],
+    reduced: tuple[int, ...],
+    count: int,
+    dtype: np.dtype[Any],
+) -> Iterator[tuple[int, ...]]:
+    """Find the mean, as pivot + drift, and the variance of data that is too large for one block.
+
+    Over each extent yielded, the caller adds up x - pivot in `drift` and its square in `variance`.
+    The pivot always moves to the mean, so that the drift seldom needs a sweep.
+    """
+    pivot, drift, variance = statistics
+    covered = tuple(sample_extent(extent, reduced))
+    for number in range(ROUNDS):
+        drift[...] = variance[...] = 0
+        yield covered
+        seen = count * math.prod(covered) // max(math.prod(extent), 1)
+        drift /= seen or 1
+        variance[...] = np.maximum(variance_from(drift, variance / (seen or 1)), 0)
+        again = not number or np.count_nonzero(is_far(drift, variance / 2))  # BLAS needs a margin
+        nearest = (pivot + drift).astype(dtype)
+        move = np.where(np.isfinite(nearest), nearest - pivot, 0)
+        pivot += move
+        drift -= move
+        if not again:
+            break
+        covered = extent
+    drift[np.abs(drift) < 4 * np.finfo(dtype).eps * np.sqrt(variance)] = 0
