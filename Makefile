@@ -1,7 +1,9 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
+AARCH64 = PYTHONPATH=.venv-aarch64/packages:src:ir:codegen \
+	qemu-aarch64-static -L .venv-aarch64/root .venv-aarch64/root/usr/bin/python3.11
 
-.PHONY: demo test lint test-models campaign
+.PHONY: demo test lint test-models campaign test-aarch64
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
@@ -19,15 +21,31 @@ test-models: .venv/ready
 
 campaign: .venv/ready
 	.venv/bin/python tests/campaign.py graphs 0 20000
-	.venv/bin/python tests/campaign.py graphs 0 500 --target numba
+	.venv/bin/python tests/campaign.py graphs 0 20000 --target native
+	.venv/bin/python tests/campaign.py programs 0 2000
+	.venv/bin/python tests/campaign.py programs 0 2000 --target native
 	.venv/bin/python tests/campaign.py text 0 10000
+
+# Needs Debian's qemu-user-static and mmdebstrap.
+test-aarch64: .venv-aarch64/ready
+	$(AARCH64) -m pytest -p no:cacheprovider tests/test_vector_math.py
+	$(AARCH64) tests/campaign.py graphs 0 60 --target native
+	$(AARCH64) tests/campaign.py programs 0 120 --step 2 --target native
 
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/python -m pip install --quiet --editable .
+	.venv-demo/bin/python -m pip install --quiet --editable '.[native]'
 	touch $@
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv-aarch64/ready: .venv/ready
+	rm -rf .venv-aarch64 && mkdir .venv-aarch64
+	mmdebstrap --variant=extract --arch=arm64 --include=python3,libstdc++6 bookworm .venv-aarch64/root
+	.venv/bin/python -m pip install --quiet --target .venv-aarch64/packages --only-binary :all: \
+		--platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --python-version 3.11 \
+		numpy attrs jinja2 llvmlite ml_dtypes pytest
 	touch $@

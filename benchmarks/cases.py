@@ -262,5 +262,44 @@ TRAINING = [
     }.items()
     for shape in shapes
 ]
+# No number in the compiler was tuned on these.
+FURTHER = [
+    Case("rms", (1, 2560)),
+    Case("rms", (8, 5120)),
+    Case("rms", (384, 1024)),
+    Case("rms", (20000, 128)),
+    Case("l2", (3000, 384)),
+    Case("layer", (4, 1280)),
+    Case("layer", (197, 768)),
+    Case("layer", (12000, 96)),
+    Case("layer", (1500, 1280)),
+    Case("layer", (100000, 24)),
+    Case("layer", (2500, 5120)),
+    Case("group", (1, 640, 32, 32)),
+    Case("group", (16, 128, 14, 14)),
+    Case("group, channels last", (4, 32, 32, 256)),
+    Case("instance", (1, 128, 96, 96)),
+    Case("batch train", (3000, 384)),
+    Case("batch train", (64, 256, 7, 7)),
+    Case("batch train, channels last", (16, 28, 28, 96)),
+    Case("batch eval", (4, 96, 38, 38)),
+    Case("add + rms", (300, 3584)),
+    Case("adaLN", (2, 1024, 768)),
+    Case("group + SiLU", (1, 512, 48, 48)),
+    Case("layer", (577, 1024), "float16"),
+]
+FURTHER_TRAINING = [
+    Case(name, shape, training=True)
+    for name, shapes in {
+        "rms": [(8, 2048), (1200, 1536)],
+        "layer": [(197, 384), (9000, 96), (2000, 2560)],
+        "group": [(4, 128, 8, 8), (2, 256, 40, 40)],
+        "instance": [(1, 32, 20, 20), (4, 48, 70, 70)],
+        "batch train": [(256, 200), (24, 128, 28, 28)],
+        "add + rms": [(10, 1024), (700, 2304)],
+        "adaLN": [(1, 64, 256), (3, 400, 768)],
+    }.items()
+    for shape in shapes
+]
 CUSTOM = [Case(formula.__name__, shape) for formula, shape in custom_norms.SHAPES.items()]
 CUSTOM_TRAINING = [replace(case, training=True) for case in CUSTOM]

@@ -1,4 +1,4 @@
-"""Draw docs/numba.png from the Numba tables of docs/benchmarks.md."""
+"""Draw docs/native.png from the native target's tables of docs/benchmarks.md."""
 
 import re
 from pathlib import Path
@@ -11,11 +11,11 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def ratios(heading):
     section = (DOCS / "benchmarks.md").read_text(encoding="utf-8").split(heading)[1].split("\n#")[0]
-    return dict(re.findall(r"^\| (\w.*?) \|.* ([\d.]+)x \|$", section, re.MULTILINE))
+    return dict(re.findall(r"^\| (\w.*?) \|[^x]* ([\d.]+)x \|", section, re.MULTILINE))
 
 
 def main():
-    figure = Figure(figsize=(7.5, 7), layout="constrained")
+    figure = Figure(figsize=(7.5, 11), layout="constrained")
     axes = figure.subplots()
     for offset, title in (-0.2, "One core"), (0.2, "Two cores"):
         table = ratios(f"### {title}")
@@ -25,9 +25,9 @@ def main():
     axes.set_yticks(range(len(table)), list(table), fontsize=8)
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=1)
-    axes.set_xlabel("Speed of the Numba target over the fastest peer")
+    axes.set_xlabel("Speed of a native kernel over the fastest of four peers")
     axes.legend()
-    figure.savefig(DOCS / "numba.png", dpi=90)
+    figure.savefig(DOCS / "native.png", dpi=90)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import os
 import numpy as np
 
 import normc as nc
+import onednn
 
 
 def cores():
@@ -131,9 +132,11 @@ CONTESTANTS = {
     "textbook": textbook,
     "torch": torch_eager,
     "kernel": kernel,
-    "direct": direct,
-    "numba": functools.partial(kernel, target="numba"),
-    "numba pair": functools.partial(saved_pair, target="numba"),
+    "direct": functools.partial(direct, target="numpy"),
+    "native": functools.partial(kernel, target="native"),
+    "native pair": functools.partial(saved_pair, target="native"),
+    "plain call": direct,
+    "oneDNN": onednn.prepared,
     "torch.compile": torch_compile,
     "JAX": jax_jit,
     "onnxruntime": onnx_runtime,

@@ -54,7 +54,7 @@ CASES = [
     (Case("batch eval", (1, 96, 7, 7)), ""),
     (Case("batch eval", (9, 40, 100, 100)), ""),
 ]
-COLUMNS = ["direct", "jit", "kernel", "file", "layer", "torch", "Dask", "Numba kernel", "Numba jit"]
+COLUMNS = ["direct", "jit", "kernel", "layer", "torch", "Dask", "file", "NumPy kernel", "NumPy jit"]
 
 
 def calls(case, layout, folder):
@@ -63,7 +63,7 @@ def calls(case, layout, folder):
     x, program = LAYOUTS[layout](x), case.program
     groups = [program.options["groups"]] if "groups" in program.options else []
     options = {key: value for key, value in program.options.items() if key != "groups"}
-    kernel = nc.compile(case.graph())
+    kernel = nc.compile(case.graph(), "native")
     kernel.save(path := os.path.join(folder, "emitted.py"))
 
     def through(function, data=x, convert=np.asarray):
@@ -76,12 +76,12 @@ def calls(case, layout, folder):
         through(program.function),
         through(nc.jit(program.function)),
         functools.partial(kernel, x, *rest),
-        functools.partial(runpy.run_path(path)[kernel.name], x, *rest),
         functools.partial(LAYERS[case.name](x.shape), x),
         through(nc.torch.function(program.function), as_tensor(x), as_tensor),
         on_dask.persist if x.size > 2**22 else None,  # Dask is not meant for small arrays
-        functools.partial(nc.compile(case.graph(), "numba"), x, *rest),
-        through(nc.jit(program.function, target="numba")),
+        functools.partial(runpy.run_path(path)[kernel.name], x, *rest),
+        functools.partial(nc.compile(case.graph()), x, *rest),
+        through(nc.jit(program.function, target="numpy")),
     ]
 
 

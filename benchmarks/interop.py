@@ -15,7 +15,7 @@ import normc as nc
 from normc.checking.timing import seconds_per_call
 from normc.cli import main as command
 
-TARGETS = ("numpy", "numba")
+TARGETS = ("numpy", "native")
 
 
 def gated_norm(x, gain, bias):
@@ -31,7 +31,7 @@ def row(title, peer, ours):
 
 def training_step():
     """Between torch's own multi-threaded ops, whose threads compete with ours."""
-    print("| Training step | torch eager, ms | numpy | numba |\n| --- | ---: | ---: | ---: |")
+    print("| Training step | torch eager, ms | numpy | native |\n| --- | ---: | ---: | ---: |")
     for shape in (64, 768), (1024, 768), (4096, 2048):
         x = torch.randn(shape, requires_grad=True)
         gain, bias = (torch.randn(shape[-1], requires_grad=True) for _ in range(2))
@@ -51,7 +51,7 @@ def training_step():
 
 
 def with_dask():
-    print("| Dask, threaded | dask.array, ms | numpy | numba |\n| --- | ---: | ---: | ---: |")
+    print("| Dask, threaded | dask.array, ms | numpy | native |\n| --- | ---: | ---: | ---: |")
     for name, shape, chunks in [
         ("layer", (65536, 1024), (4096, 1024)),
         ("rms", (65536, 1024), (8192, 512)),

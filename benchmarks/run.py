@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import cases
+import onednn
 from contestants import CONTESTANTS, as_list, reference
 from normc.checking.timing import seconds_per_call
 
@@ -27,13 +29,17 @@ _NUMPY = (
     [("kernel", ["textbook"]), ("kernel", ["torch"]), ("direct", ["textbook"])],
 )
 _PEERS = ["torch", "torch.compile", "JAX", "onnxruntime"]
-_CUSTOM = [*_PEERS[:3], "kernel", "numba"], [("kernel", ["torch"]), ("numba", _PEERS[:3])]
+_CUSTOM = [*_PEERS[:3], "kernel", "native"], [("kernel", ["torch"]), ("native", _PEERS[:3])]
 SUITES = {
-    "numba": Suite(cases.FORWARD + cases.VARIED, [*_PEERS, "copy", "numba"], [("numba", _PEERS)]),
-    "numba-training": Suite(
-        cases.TRAINING,
-        [*_PEERS[:3], "numba", "numba pair"],
-        [("numba", _PEERS[:3]), ("numba pair", _PEERS[:3])],
+    "native": Suite(
+        cases.FORWARD + cases.VARIED + cases.FURTHER,
+        [*_PEERS, "oneDNN", "copy", "native", "plain call"],
+        [("native", _PEERS), ("native", [*_PEERS, "oneDNN"]), ("plain call", _PEERS)],
+    ),
+    "native-training": Suite(
+        cases.TRAINING + cases.FURTHER_TRAINING,
+        [*_PEERS[:3], "native", "native pair"],
+        [("native", _PEERS[:3]), ("native pair", _PEERS[:3])],
     ),
     "custom": Suite(cases.CUSTOM, *_CUSTOM),
     "custom-training": Suite(cases.CUSTOM_TRAINING, *_CUSTOM),
@@ -66,6 +72,9 @@ def measure(contestant, chosen):
     times = {}
     for case in chosen:
         call = CONTESTANTS[contestant](case)
+        if call is None:
+            times[str(case)] = math.inf
+            continue
         if contestant != "copy":
             check_results(case, call())
         times[str(case)] = seconds_per_call(call)
@@ -73,10 +82,12 @@ def measure(contestant, chosen):
 
 
 def in_own_process(contestant, options):
-    threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(options.cores))
+    settings = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(options.cores))
+    if contestant == "oneDNN" and onednn.LIBRARY:  # it may need the C++ library that came with it
+        settings["LD_LIBRARY_PATH"] = os.path.dirname(onednn.LIBRARY)
     result = subprocess.run(
         [sys.executable, __file__, options.suite, "--only", options.only, "--worker", contestant],
-        env=os.environ | threads,
+        env=os.environ | settings,
         preexec_fn=lambda: os.sched_setaffinity(
             0, sorted(os.sched_getaffinity(0))[-options.cores :]
         ),
@@ -91,10 +102,10 @@ def print_table(suite, chosen, times):
         print("| " + " | ".join(cells) + " |")
 
     def microseconds(seconds):
-        return f"{seconds * 1e6:,.{1 if seconds < 1e-4 else 0}f}"
+        return f"{seconds * 1e6:,.{1 if seconds < 1e-4 else 0}f}" if seconds < math.inf else ""
 
     titles = [
-        f"{ours} vs {peers[0] if len(peers) == 1 else 'fastest peer'}"
+        f"{ours} vs " + (f"best of {len(peers)}" if peers[1:] else peers[0])
         for ours, peers in suite.ratios
     ]
     row("Case (times in µs)", *suite.contestants, *titles)

@@ -6,10 +6,10 @@ import sys
 import time
 
 import numpy as np
-from normc_codegen.numba_target import emit_numba
 
 import normc as nc
 from normc_codegen.schedule.scheduler import schedule
+from normc_codegen.targets.native.segments import loops_text
 from normc_codegen.targets.numpy.emitter import emit_numpy
 
 
@@ -52,12 +52,12 @@ def stage_times(step, nodes):
     timed(nc.parse, str(graph))
     plan = timed(schedule, graph)
     timed(emit_numpy, plan)
-    timed(emit_numba, plan)
+    timed(loops_text, graph)
     return times
 
 
 def growth():
-    stages = "trace", "optimize", "vjp", "parse", "schedule", "emit NumPy", "emit Numba"
+    stages = "trace", "optimize", "vjp", "parse", "schedule", "emit NumPy", "loops"
     print(f"| Graph | {' | '.join(stages)} |\n| --- |{' ---: |' * len(stages)}")
     for name, step in SHAPES.items():
         small, large = stage_times(step, 1000), stage_times(step, 10_000)
@@ -69,7 +69,7 @@ def huge():
     row = np.random.default_rng(0).standard_normal(4096).astype(np.float16)
     x = np.tile(row, (2**19 + 3, 1))
     x[-1] = row[::-1]
-    for target in "numpy", "numba":
+    for target in "numpy", "native":
         kernel, start = (
             nc.compile(nc.trace(nc.layer_norm, nc.f16["N", 4096]), target),
             time.perf_counter(),
@@ -84,9 +84,9 @@ def huge():
 
 def memory():
     rng = np.random.default_rng(0)
-    for call in range(1, 100_001):
+    for call in range(1, 10_001):
         nc.rms_norm(np.ones(rng.integers(1, 300, 2), np.float32), eps=rng.random())
-        if call in (1000, 10_000, 100_000):
+        if call in (1000, 10_000):
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
             print(f"after {call:,} calls: peak {peak:.0f} MB")
 

@@ -25,12 +25,16 @@ def main():
     print(f"== The cross-check\n\n{report}\n")
 
     print("== Time, against the same function in plain NumPy\n")
+    jitted = nc.jit(add_layer_norm)  # machine code, where llvmlite is installed
     rng = np.random.default_rng(0)
     for count in (1, 512, 8192):
         shapes = (count, 768), (count, 768), (768,), (768,)
         arrays = [rng.standard_normal(shape, np.float32) for shape in shapes]
-        plain, fast = (seconds_per_call(f, *arrays) for f in (add_layer_norm, kernel))
-        print(f"{count:5} rows: {plain * 1e6:8.1f} us -> {fast * 1e6:8.1f} us, {plain / fast:.1f}x")
+        plain, emitted, fast = (
+            seconds_per_call(f, *arrays) for f in (add_layer_norm, kernel, jitted)
+        )
+        ratios = f"the emitted file {plain / emitted:4.1f}x, nc.jit {plain / fast:4.1f}x"
+        print(f"{count:5} rows: {plain * 1e6:8.1f} us; {ratios}")
     return report.ok
 
 

@@ -8,7 +8,6 @@ import attrs
 import pytest
 
 import normc as nc
-from catalog import CATALOG
 from normc.cli import main
 from normc_codegen.loops import transforms
 from normc_codegen.loops.expressions import Buffer, Element, Length, Type, length
@@ -234,14 +233,14 @@ def changed(program, old, new):
     return attrs.evolve(program, body=rewrite(program.body, lambda s: new if s is old else None))
 
 
-@pytest.mark.parametrize("name", ["layer", "group", "batch stats", "masked batch"])
-def test_no_store_may_move_by_a_vector(name):
+@pytest.mark.parametrize("program", [nc.layer_norm, nc.instance_norm, nc.batch_norm_train_stats])
+def test_no_store_may_move_by_one(program):
     """Every array is written from end to end, so either way some index leaves it."""
-    program = transforms.optimize(plain_loops(nc.vjp(CATALOG[name].graph())), 128)
+    program = transforms.optimize(plain_loops(nc.vjp(nc.trace(program, nc.f32["N", "C", 70]))), 128)
     stores = [s for s in find(Store, program.body) if s.target.buffer.base]
     assert stores
     for store, shift in itertools.product(stores, [-1, 1]):
-        index = (store.target.index[0] + shift * 32, *store.target.index[1:])
+        index = (store.target.index[0] + shift, *store.target.index[1:])
         moved = attrs.evolve(store, target=attrs.evolve(store.target, index=index))
         with pytest.raises(VerifierError, match="is in range"):
             verify(changed(program, store, [moved]))

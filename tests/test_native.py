@@ -81,8 +81,8 @@ def test_three_hundred_inputs_and_outputs(target):
     ids=["chained norms", "Sinkhorn", "many outputs"],
 )
 def test_loops_grow_in_step_with_the_graph(graph_of):
-    short, long = (loops_text(graph_of(count)).count("\n") for count in (12, 36))
-    assert long < 3.4 * short
+    short, long = (loops_text(graph_of(count)).count("\n") for count in (30, 60))
+    assert long < 2.3 * short
 
 
 LAYOUTS = {

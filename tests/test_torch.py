@@ -121,3 +121,13 @@ def test_mixing_torch_in_is_refused_clearly():
         nc.torch.function(lambda x: x * weight)(torch.ones(3))
     with pytest.raises(nc.TraceError, match="rsqrt cannot be traced"):
         nc.torch.function(lambda x: torch.rsqrt(x))(weight)
+
+
+def test_a_channels_last_tensor_eagerly_and_compiled():
+    norm = nc.torch.function(nc.instance_norm)
+    x = torch.from_numpy(normal(2, 6, 5, 7)).contiguous(memory_format=torch.channels_last)
+    expected = torch.nn.functional.instance_norm(x)
+    assert norm(x).stride() == x.stride()
+    torch.testing.assert_close(norm(x), expected)
+    compiled = torch.compile(lambda x: norm(x).view(2, -1), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x), expected.reshape(2, -1))

@@ -141,7 +141,9 @@ def _in_callers_order(
 @torch.library.custom_op("normc::call", mutates_args=(), device_types="cpu")
 def _opaque_call(call: str, orders: str, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     kernel, order = _kernel_for(call, orders, tensors)
-    return _in_callers_order(_run(kernel, [tensors[position] for position in order]), orders, order)
+    results = _run(kernel, [tensors[position] for position in order])
+    # The compiler was promised C order, which a result that follows a permuted input lacks.
+    return _in_callers_order([y.contiguous() for y in results], orders, order)
 
 
 @_opaque_call.register_fake

@@ -152,11 +152,11 @@ class NativeFunction:
             if len(self._calls) >= _MOST_CALLS:
                 self._calls.clear()
             call = self._calls[key] = _Call(self._builds, inputs)
-        has_fallback = self.has_fallback
-        if (result := self._run(call, inputs, out, has_fallback)) is not None:
-            return result
+        results, variant = self._run(call, inputs, out)
+        if results is not None:
+            return results
         bind_arguments(self.graph, inputs)  # which refuses a bad eps
-        if has_fallback:
+        if variant.has_fallback:
             raise MemoryError(f"{self.graph.name}: there is no memory for its scratch arrays")
         self.has_fallback, self.recent = True, None
         return self(*inputs, out=out)
@@ -180,12 +180,12 @@ class NativeFunction:
             return inputs
         return self._as_inputs(bind_arguments(self.graph, given)[0])
 
-    def _run(self, call: _Call, inputs: list[Array], out: Any, has_fallback: bool) -> Any:
-        """The results, or None if the program failed."""
+    def _run(self, call: _Call, inputs: list[Array], out: Any) -> tuple[Any, Variant]:
+        """The results, or None if the program failed, and the variant that ran."""
+        variant = Variant(frozenset(), call.bypasses_cache, self.has_fallback)
         if out is None and not call.segments[1:]:
-            variant = Variant(frozenset(), call.bypasses_cache, has_fallback)
             self.recent = entry = call.entry(call.segments[0], variant, inputs)
-            return entry(*inputs)
+            return entry(*inputs), variant
         count, label = len(self.graph.outputs), f"{self.graph.name}: out"
         outs = split_out(out, count, label) if count > 1 else [out]
         arrays = dict(zip(call.schedule.inputs, inputs, strict=True))
@@ -193,11 +193,9 @@ class NativeFunction:
         pairs = product(arrays.items(), outputs if out is not None else ())
         overwritten = frozenset([s for (s, x), y in pairs if np.may_share_memory(x, y)])
         arrays.update(zip(call.schedule.outputs, outputs, strict=True))
-        # Once an input is overwritten, the call cannot start again.
-        variant = Variant(
-            overwritten, call.bypasses_cache and not overwritten, has_fallback or bool(overwritten)
-        )
+        if overwritten:  # the call could not start again
+            variant = Variant(overwritten, has_fallback=True)
         if not call.run(variant, arrays):
-            return None
+            return None, variant
         results = tuple(map(deliver, outputs, outs))
-        return results if count > 1 else results[0]
+        return (results if count > 1 else results[0]), variant
