@@ -120,6 +120,16 @@ def test_an_input_is_read_where_it_lies(program, shape, axes, layout):
     assert peak - kept < y.nbytes / 10, "the input was copied"
 
 
+def test_inputs_whose_orders_differ():
+    x, y = normal(4, 3, 50, 70), normal(4, 3, 50, 70, seed=1)
+    last, repeated = LAYOUTS["channels last"](x), np.broadcast_to(y[:1, :1], y.shape)
+    add = nc.jit(lambda a, b: a + b, target="native")
+    for a, b in (last, y), (y, last), (np.asfortranarray(y), last), (repeated, last):
+        np.testing.assert_array_equal(add(a, b), a + b)
+    assert add(last, y).flags.c_contiguous
+    assert add(repeated, last).strides == last.strides
+
+
 def test_a_field_of_a_record_array():
     records = np.zeros((40, 50), "u1, f4")
     records["f1"] = x = normal(40, 50)

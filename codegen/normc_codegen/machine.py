@@ -37,6 +37,7 @@ TURNED_ROW = 48  # up to here a maximum is faster on a transposed copy
 # get half of this.
 WIDEST_VECTOR_BYTES = 128
 NARROWEST = 4  # lanes in a vector
+SHORT_VECTOR_BYTES = 32  # for a call in which a symbolic last axis fits in as much float32
 STRIP_VECTORS = 2  # side by side where the lanes are rows, so that a strip is whole cache lines
 COLUMN_RUN = 64  # the most terms that one lane of a float32 sum takes down a column
 LANE_RUN = 128  # the same along a row, where each lane's rounding is its own

@@ -14,6 +14,7 @@ from normc_codegen.schedule.axes import (
     Axis,
     Strided,
     among,
+    estimate,
     memory_order,
     merge_axes,
     union,
@@ -154,9 +155,13 @@ class _Lowering:
             _strided(p, None if p.reloaded else self.storage.get(p.node))
             for p in [p for p in self.order if p.reloaded or not p.inputs] + products
         ]
-        # The loops follow a permuted input, and so the outputs do too.
-        is_permuted = any(arrangement.order for arrangement in arrangements)
-        order = memory_order(in_memory) if is_permuted else []
+        # As in NumPy, loops and outputs follow permuted inputs, unless the largest disagree.
+        largest = self.largest_inputs()
+        orders = {self.storage[p.node].arrangement.order for p in largest}
+        if any(orders):
+            leader = self.storage[largest[0].node] if len(orders) == 1 else None
+            in_memory.insert(0, _strided(largest[0], leader))
+        order = memory_order(in_memory) if any(orders) else []
         self.outputs = tuple(map(_output, graph.outputs, self.results, repeat(order)))
         self.axis = merge_axes(
             [
@@ -172,6 +177,16 @@ class _Lowering:
         self.values: dict[Placed, Value] = {}
         self.centerings = {p: found for p in self.order if (found := self.centering(p))}
         self.centered = set(self.centerings.values())
+
+    def largest_inputs(self) -> list[Placed]:
+        """A dimension that only repeats its elements does not count."""
+        sizes = {
+            p: estimate(product(n for n, step in zip(p.node.shape, s.strides, strict=True) if step))
+            for p in self.order
+            if not p.reloaded and (s := self.storage.get(p.node))
+        }
+        most = max(sizes.values(), default=0)
+        return [placed for placed, size in sizes.items() if size == most]
 
     @staticmethod
     def behind_reshapes(placed: Placed) -> Placed:

@@ -151,10 +151,11 @@ class Plan:
         tuple[Dim, Dim], ...
     ] = ()  # of rows side by side: the length of one, and how many
 
-    @property
-    def volumes(self) -> set[Dim]:
-        """The number of elements in each space that it runs over."""
-        return {volume(space) for pass_ in self.passes for space in pass_.spaces}
+    @cached_property
+    def spaces(self) -> list[Axes]:
+        """Those that its loops run over."""
+        looped = (pass_ for pass_ in self.passes if not pass_.is_matmul)
+        return list(dict.fromkeys(space for pass_ in looped for space in pass_.spaces))
 
     @property
     def condition(self) -> str:

@@ -9,6 +9,7 @@ from numpy import ndarray
 
 from normc_codegen import machine
 from normc_codegen.loops.lowering import symbols_for
+from normc_codegen.schedule.axes import Axes, volume
 from normc_codegen.schedule.plan import Plan, Schedule
 from normc_codegen.schedule.scheduler import schedule
 from normc_codegen.schedule.storage import C_ORDER, Arrangement, Storage, View
@@ -50,7 +51,7 @@ class _Builds:
     def code(self, segment: Segment, variant: Variant) -> compiler.MachineCode:
         with compiler.COMPILING:
             if (segment, variant) not in self.built:
-                program = segment.program(variant, self.processor.vector_bytes)
+                program = segment.program(variant)
                 assembly = to_assembly(program, self.processor)
                 self.built[segment, variant] = compiler.MachineCode(assembly, self.processor)
         return self.built[segment, variant]
@@ -66,12 +67,29 @@ class _Call:
         for storage, x in zip(planned.inputs, inputs, strict=True):
             for dim, symbol in storage.stride_symbols.items():
                 self.sizes[symbol] = x.strides[dim] // x.itemsize
-        self.elements = max((resolve(size, self.sizes) for size in self.plan.volumes), default=0)
-        types = (storage.type for storage in (*planned.inputs, *planned.outputs))
-        moved = sum(resolve(t.shape.size, self.sizes) * t.dtype.dtype.itemsize for t in types)
-        self.bypasses_cache = moved > machine.BYPASS_BYTES
+        space = max(self.plan.spaces, key=self.elements_in, default=())
+        self.elements = self.elements_in(space)
+        self.variant = Variant(
+            self.vector_bytes(space), bypasses_cache=self.bytes_moved > machine.BYPASS_BYTES
+        )
         self.makers = list(map(self.maker, planned.outputs))
         self.entries: dict[Hashable, Entry] = {}
+
+    def elements_in(self, space: Axes) -> int:
+        return resolve(volume(space), self.sizes)
+
+    @property
+    def bytes_moved(self) -> int:
+        types = (storage.type for storage in (*self.schedule.inputs, *self.schedule.outputs))
+        return sum(resolve(t.shape.size, self.sizes) * t.dtype.dtype.itemsize for t in types)
+
+    def vector_bytes(self, space: Axes) -> int:
+        """Narrow for many short rows, which the transforms see only if their length is literal."""
+        length = self.elements_in(space[-1:])
+        is_short = length * 4 <= machine.SHORT_VECTOR_BYTES and self.elements > machine.UNCUT
+        if is_short and not isinstance(space[-1].size, int):
+            return machine.SHORT_VECTOR_BYTES
+        return self.builds.processor.vector_bytes
 
     def maker(self, storage: Storage) -> Callable[[], Array]:
         shape, dtype = storage.type.shape.resolve(self.sizes), storage.type.dtype.dtype
@@ -182,7 +200,7 @@ class NativeFunction:
 
     def _run(self, call: _Call, inputs: list[Array], out: Any) -> tuple[Any, Variant]:
         """The results, or None if the program failed, and the variant that ran."""
-        variant = Variant(frozenset(), call.bypasses_cache, self.has_fallback)
+        variant = call.variant._replace(has_fallback=True) if self.has_fallback else call.variant
         if out is None and not call.segments[1:]:
             self.recent = entry = call.entry(call.segments[0], variant, inputs)
             return entry(*inputs), variant
@@ -194,7 +212,7 @@ class NativeFunction:
         overwritten = frozenset([s for (s, x), y in pairs if np.may_share_memory(x, y)])
         arrays.update(zip(call.schedule.outputs, outputs, strict=True))
         if overwritten:  # the call could not start again
-            variant = Variant(overwritten, has_fallback=True)
+            variant = Variant(variant.vector_bytes, overwritten, has_fallback=True)
         if not call.run(variant, arrays):
             return None, variant
         results = tuple(map(deliver, outputs, outs))

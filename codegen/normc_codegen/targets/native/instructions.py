@@ -1,7 +1,7 @@
 """Spell the loop IR's ops, loads and stores in LLVM's assembly language."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -215,69 +215,67 @@ class Instructions:
             )
         return pointer
 
-    def masked(
-        self, x: Element, pointer: Operand, dense: str, apart: str
-    ) -> tuple[str, list[Operand]]:
-        """For lanes that are not all live or side by side: the intrinsic, and where they are."""
-        mask = (
-            self.first_lanes(x.live, x.lanes, "memory")
-            if x.live
-            else _constant(Const(Type.bool, 1, True), x.lanes)
-        )
+    def masked(self, x: Element, live: Expr, how: str) -> tuple[str, Operand]:
+        """LLVM's intrinsic to load or store the live lanes of a vector, and its mask."""
         suffix = f"v{x.lanes}i8" if x.type is Type.bool else _suffix(x.type, x.lanes)
-        if (stride := x.buffer.strides[x.along]) == 1:
-            return f"llvm.masked.{dense}.{suffix}.p0", [pointer, i32(1), mask]
-        numbers = _lane_numbers(range(x.lanes), "i64")
-        offsets = self.code.binary("mul", numbers, self.operand(length(stride), x.lanes))
-        pointers = Operand(
-            _vector("ptr", x.lanes), self.code.offset(pointer, offsets, stored_type(x.type)).text
+        return f"llvm.masked.{how}.{suffix}.p0", self.first_lanes(live, x.lanes, "memory")
+
+    def each_lane(self, x: Element, first: Operand) -> Iterator[tuple[Operand, Operand]]:
+        """The number and the address of each live lane. This beats a gather or a scatter."""
+        code, type = self.code, stored_type(x.type)
+        stride = self.operand(length(x.buffer.strides[x.along]))
+        if x.live and not isinstance(x.live, Const):
+            with code.count(i64(0), self.operand(x.live)) as lane:
+                yield lane, code.offset(first, code.binary("mul", lane, stride), type)
+            return
+        for number in range(int(x.live.value) if x.live else x.lanes):
+            yield i64(number), first
+            first = code.offset(first, stride, type)
+
+    def shuffled(self, x: Element, pointer: Operand, stride: int) -> Operand:
+        """A whole vector with small gaps, picked from one that is wide enough to hold it."""
+        picks = range(0, stride * x.lanes, stride)
+        lowest, count = min(picks), abs(picks[-1]) + 1
+        start = self.code.offset(pointer, lowest, stored_type(x.type))
+        wide = self.code.load(stored_type(x.type, count), start)
+        numbers = _lane_numbers(range(-lowest, stride * x.lanes - lowest, stride))
+        return self.code.value(
+            stored_type(x.type, x.lanes), f"shufflevector {wide}, {wide}, {numbers}"
         )
-        return f"llvm.masked.{apart}.{suffix}.v{x.lanes}p0", [pointers, i32(1), mask]
 
-    @staticmethod
-    def is_plain(x: Element) -> bool:
-        return x.lanes == 1 or (not x.live and x.buffer.strides[x.along] == 1)
-
-    def picked(self, x: Element, pointer: Operand) -> Operand:
-        """A vector whose elements lie apart. Both ways here beat a gather instruction."""
-        code, stride, type = self.code, x.buffer.strides[x.along], stored_type(x.type, x.lanes)
-        if isinstance(stride, int) and abs(stride) <= machine.SHUFFLED_STRIDE:
-            picks = range(0, stride * x.lanes, stride)
-            lowest, count = min(picks), abs(picks[-1]) + 1
-            wide = code.load(
-                stored_type(x.type, count), code.offset(pointer, lowest, stored_type(x.type))
-            )
-            picks = range(-lowest, stride * x.lanes - lowest, stride)
-            return code.value(type, f"shufflevector {wide}, {wide}, {_lane_numbers(picks)}")
-        vector, step = Operand(type, "poison"), self.operand(length(stride))
-        for lane in range(x.lanes):
-            element = code.load(stored_type(x.type), pointer)
-            vector = code.value(type, f"insertelement {vector}, {element}, i32 {lane}")
-            pointer = code.offset(pointer, step, element.type)
-        return vector
+    def load(self, x: Element) -> Operand:
+        code, pointer, type = self.code, self.address(x), stored_type(x.type, x.lanes)
+        stride = x.buffer.strides[x.along] if x.lanes > 1 else 1
+        if not x.live and isinstance(stride, int) and abs(stride) <= machine.SHUFFLED_STRIDE:
+            return code.load(type, pointer) if stride == 1 else self.shuffled(x, pointer, stride)
+        first = self.spread(code.load(stored_type(x.type), pointer), x.lanes)
+        if x.live and stride == 1:
+            name, mask = self.masked(x, x.live, "load")
+            return code.call(type, name, pointer, i32(1), mask, first)
+        vector = code.variable(first)
+        for lane, place in self.each_lane(x, pointer):
+            old, element = code.load(type, vector), code.load(stored_type(x.type), place)
+            code.store(code.value(type, f"insertelement {old}, {element}, {lane}"), vector)
+        return code.load(type, vector)
 
     def read(self, x: Element) -> Operand:
-        code, pointer, type = self.code, self.address(x), stored_type(x.type, x.lanes)
-        if self.is_plain(x):
-            value = code.load(type, pointer)
-        elif not x.live:
-            value = self.picked(x, pointer)
-        else:
-            name, where = self.masked(x, pointer, "load", "gather")
-            value = code.call(
-                type, name, *where, self.spread(code.load(stored_type(x.type), pointer), x.lanes)
-            )
+        value = self.load(x)
         if x.type is not Type.bool:
             return value
-        is_set = code.binary("icmp ne", value, Operand(type, "zeroinitializer"))
+        is_set = self.code.binary("icmp ne", value, Operand(value.type, "zeroinitializer"))
         return Operand(type_of(Type.bool, x.lanes), is_set.text)
 
     def store(self, x: Element, new: Expr, bypasses_cache: bool) -> None:
         code, pointer = self.code, self.address(x)
         value = code.cast("zext", self.operand(new, x.lanes), stored_type(x.type, x.lanes))
-        if not self.is_plain(x):
-            name, where = self.masked(x, pointer, "store", "scatter")
-            code.call("void", name, value, *where)
+        if x.lanes > 1 and x.buffer.strides[x.along] != 1:
+            for lane, place in self.each_lane(x, pointer):
+                code.store(
+                    code.value(stored_type(x.type), f"extractelement {value}, {lane}"), place
+                )
+        elif x.live:
+            name, mask = self.masked(x, x.live, "store")
+            code.call("void", name, value, pointer, i32(1), mask)
         elif bypasses_cache:
             alignment, done = min(CACHE_LINE, x.lanes * x.type.bytes), code.label()
             skew = code.binary("and", code.cast("ptrtoint", pointer, "i64"), alignment - 1)

@@ -21,6 +21,7 @@ from normc_ir.passes.preconditions import eps_inputs
 class Variant(NamedTuple):
     """What a segment's machine code depends on, besides its passes."""
 
+    vector_bytes: int
     overwritten: frozenset[Storage] = frozenset()
     bypasses_cache: bool = False
     has_fallback: bool = False
@@ -39,10 +40,10 @@ class Segment:
     def is_matmul(self) -> bool:
         return any(pass_.is_matmul for pass_ in self.passes)
 
-    def program(self, variant: Variant, vector_bytes: int) -> Program:
+    def program(self, variant: Variant) -> Program:
         arrays = self.arrays + self.constants
         plain = lower(self.schedule, self.passes, arrays, variant.overwritten, variant.has_fallback)
-        return optimize(plain, vector_bytes, variant.bypasses_cache)
+        return optimize(plain, variant.vector_bytes, variant.bypasses_cache)
 
 
 def _storages(passes: tuple[Pass, ...]) -> list[Storage]:
@@ -79,5 +80,5 @@ def loops_text(graph: Graph) -> str:
             if segment.is_matmul:
                 lines.append(str(segment.passes[0]))
             else:
-                lines.append(to_text(segment.program(Variant(), machine.WIDEST_VECTOR_BYTES)))
+                lines.append(to_text(segment.program(Variant(machine.WIDEST_VECTOR_BYTES))))
     return "\n".join(lines)
