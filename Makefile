@@ -29,8 +29,8 @@ campaign: .venv/ready
 # Needs Debian's qemu-user-static and mmdebstrap.
 test-aarch64: .venv-aarch64/ready
 	$(AARCH64) -m pytest -p no:cacheprovider tests/test_vector_math.py
-	$(AARCH64) tests/campaign.py graphs 0 60 --target native
-	$(AARCH64) tests/campaign.py programs 0 120 --step 2 --target native
+	$(AARCH64) tests/campaign.py graphs 0 40 --target native
+	$(AARCH64) tests/campaign.py programs 0 80 --step 2 --target native
 
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-demo

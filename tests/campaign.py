@@ -177,6 +177,8 @@ def check_graph(seed, target="numpy"):
     arrays = samples.sample_inputs(graph, {"N": 4, "M": 3}, rng)
     with contextlib.nullcontext() if seed % 11 == 0 else small_blocks(8 if seed % 2 else 400):
         kernel = nc.compile(parsed, target)
+        if target == "native" and seed % 13:  # spares compiling it first without float64
+            kernel.function.has_fallback = True
         report = nc.check(kernel, seed=seed)
         assert report.ok, report
         if target == "numpy" or seed % 3 == 0:  # each layout takes another compilation

@@ -1,4 +1,4 @@
-"""Every number that tunes the compiler, with its reason. None changes what a program means.
+"""The numbers that tune the compiler, each with its reason. None changes what a program means.
 
 Sizes are in elements unless their name says bytes.
 """
@@ -37,7 +37,7 @@ TURNED_ROW = 48  # up to here a maximum is faster on a transposed copy
 # get half of this.
 WIDEST_VECTOR_BYTES = 128
 NARROWEST = 4  # lanes in a vector
-SHORT_VECTOR_BYTES = 32  # for a call in which a symbolic last axis fits in as much float32
+SHORT_VECTOR_BYTES = 32  # for a call whose symbolic last axis fits in this, as float32
 STRIP_VECTORS = 2  # side by side where the lanes are rows, so that a strip is whole cache lines
 COLUMN_RUN = 64  # the most terms that one lane of a float32 sum takes down a column
 LANE_RUN = 128  # the same along a row, where each lane's rounding is its own
@@ -45,9 +45,7 @@ JAMMED = 16  # rows that are added up in registers before their total is touched
 TILE = 3072  # each sweep covers this much of short rows before the next begins
 TILED_ROW = 200  # the longest row that goes in tiles
 JOINED_BELOW = 32  # a last axis shorter than this hardly fills a vector
-ALIGNED_ROWS = range(
-    65, 2**14 + 1
-)  # parameters to copy, since a vector across two lines loads twice
+ALIGNED_ROWS = range(65, 2**14 + 1)  # the parameters that are worth copying to a cache line
 KEPT_ROW = 8192  # the longest row that is kept only to spare the fastest cache
 WORTH_KEEPING = 24  # instructions, above which a large value is kept rather than computed again
 COSTS = {"exp": 16, "log": 16, "tanh": 24, "power": 64, "sqrt": 4, "divide": 4}  # instructions
@@ -76,7 +74,7 @@ LONGEST_FUNCTION = 400  # statements; LLVM's time grows faster than a function d
 
 # Results
 
-POOLED_BYTES = 2**20  # a result of this size starts at a cache line, in memory that is reused
+POOLED_BYTES = 2**20  # a result of this size starts at a page, in memory that is reused
 SPARE_BYTES = 2**26  # of freed results that are held for reuse
 SPARES = 16  # the most of those
 MAPPED_BYTES = range(2**25, 2**28 + 1)  # larger ones are held only until Linux wants the memory

@@ -104,9 +104,8 @@ class Staging:
         rows: Axes = ()
         for index, axis in enumerate(without(space, self.joined)):
             is_leading = len(rows) == index
-            if axis in shared - crossed and (
-                axis is not space[-1] if is_leading else axis in pass_.cut
-            ):
+            is_outer = axis is not space[-1] if is_leading else axis in pass_.cut
+            if is_outer and axis in shared - crossed:
                 rows += (axis,)
         return rows
 
@@ -119,15 +118,13 @@ class Staging:
         if stride not in (0, 1):
             return machine.GATHER_COST
         is_converted = not load.is_bool and load.dtype != self.work
-        is_along_rows = load.axes[-1] is self.pass_.spaces[0][-1] and not among(
-            load.axes, self.pass_.cut
-        )
-        is_aligned = (
-            is_along_rows
-            and bool(self.pass_.cut)
-            and estimate(volume(load.axes)) in machine.ALIGNED_ROWS
-        )
-        return int(is_spread and (is_converted or is_aligned))
+        return int(is_spread and (is_converted or self._is_worth_aligning(load)))
+
+    def _is_worth_aligning(self, parameter: Load) -> bool:
+        """A vector that spans two cache lines costs two loads, and each row loads it again."""
+        axes, cut = parameter.axes, self.pass_.cut
+        repeats = axes[-1] is self.pass_.spaces[0][-1] and cut and not among(axes, cut)
+        return bool(repeats) and estimate(volume(axes)) in machine.ALIGNED_ROWS
 
     def _readers(self) -> dict[Value, list[tuple[Axes, int]]]:
         """The space and the stage of each use of a value. The writes have stage -1."""

@@ -151,32 +151,32 @@ class _Lowering:
             for p in read_back
             if (p.inputs or p.node in rearranged) and not _is_matmul(p)
         }
-        in_memory = [
-            _strided(p, None if p.reloaded else self.storage.get(p.node))
-            for p in [p for p in self.order if p.reloaded or not p.inputs] + products
-        ]
-        # As in NumPy, loops and outputs follow permuted inputs, unless the largest disagree.
-        largest = self.largest_inputs()
-        orders = {self.storage[p.node].arrangement.order for p in largest}
-        if any(orders):
-            leader = self.storage[largest[0].node] if len(orders) == 1 else None
-            in_memory.insert(0, _strided(largest[0], leader))
-        order = memory_order(in_memory) if any(orders) else []
-        self.outputs = tuple(map(_output, graph.outputs, self.results, repeat(order)))
-        self.axis = merge_axes(
-            [
-                *in_memory,
-                *map(_strided, self.results, self.outputs),
-                *map(_strided, self.spilled.values()),
-            ],
-            [p.inputs[0].axes(p.node.params["axes"]) for p in self.order if _is_reduction(p)],
-        )
+        self.outputs, self.axis = self.arrange(products)
         spaces = maximal([union(self.layout(placed)) for placed in self.order])
         self.build = Builder(spaces, {dim for dims, _ in nonempty_axes(original) for dim in dims})
         self.spills: dict[Placed, Write] = {}
         self.values: dict[Placed, Value] = {}
         self.centerings = {p: found for p in self.order if (found := self.centering(p))}
         self.centered = set(self.centerings.values())
+
+    def arrange(self, products: list[Placed]) -> tuple[tuple[Storage, ...], dict[Unknown, Axis]]:
+        """The outputs, and the final axes.
+
+        As in NumPy, both follow permuted inputs, unless the largest of those disagree.
+        """
+        loaded = [placed for placed in self.order if placed.reloaded or not placed.inputs]
+        arrays = [_strided(p, None if p.reloaded else self.storage.get(p.node)) for p in loaded]
+        arrays += map(_strided, products)
+        largest = self.largest_inputs()
+        orders = {self.storage[placed.node].arrangement.order for placed in largest}
+        if any(orders):
+            leader = self.storage[largest[0].node] if len(orders) == 1 else None
+            arrays.insert(0, _strided(largest[0], leader))
+        order = memory_order(arrays) if any(orders) else []
+        outputs = tuple(map(_output, self.graph.outputs, self.results, repeat(order)))
+        arrays += *map(_strided, self.results, outputs), *map(_strided, self.spilled.values())
+        reduced = [p.inputs[0].axes(p.node.params["axes"]) for p in self.order if _is_reduction(p)]
+        return outputs, merge_axes(arrays, reduced)
 
     def largest_inputs(self) -> list[Placed]:
         """A dimension that only repeats its elements does not count."""

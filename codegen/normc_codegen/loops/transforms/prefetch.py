@@ -49,9 +49,8 @@ def _accesses(body: Body, loops: tuple[For, ...]) -> Iterator[tuple[Statement, E
 def _prefetch_for(x: Element, innermost: For) -> Prefetch:
     buffer, row = x.buffer, x.buffer.shape[-1]
     is_down_columns = innermost.kind is not Kind.LANES
-    if not x.index[1:] or not (
-        is_down_columns or (isinstance(row, int) and buffer.strides[-2] != row)
-    ):
+    has_gaps = isinstance(row, int) and buffer.strides[-2:-1] != (row,)
+    if len(x.index) == 1 or not (is_down_columns or has_gaps):
         return Prefetch(x, machine.PREFETCH_BYTES)
     # The next elements in memory are not the next to be read, so go some rows ahead.
     rows = -(-machine.PREFETCH_BYTES // max(estimate(row) * buffer.type.bytes, 1))
@@ -61,13 +60,11 @@ def _prefetch_for(x: Element, innermost: For) -> Prefetch:
 
 
 def _rule(blocks: Statement) -> Body | None:
-    if not isinstance(blocks, Parallel):
+    if not (isinstance(blocks, Parallel) and find(Accumulate, blocks.body)):
         return None
     fetched: set[Buffer] = set()
     added: dict[Statement, list[Statement]] = {}
-    for statement, x, innermost in (
-        _accesses(blocks.body, ()) if find(Accumulate, blocks.body) else ()
-    ):
+    for statement, x, innermost in _accesses(blocks.body, ()):
         if x.buffer.memory not in fetched or any(v.name == AHEAD for v in variables_in(x)):
             added[statement] = [_prefetch_for(x, innermost), statement]
         fetched.add(x.buffer.memory)

@@ -49,16 +49,13 @@ def _shape(sweep: Sweep) -> list[object]:
 
 def _fused(last: Body, first: Body) -> Body:
     """Two nests of the same shape as one. What `last` reads, it reads before `first` stores it."""
-    split = [
-        next((n for n, s in enumerate(b) if not isinstance(s, Let | Allocate)), len(b))
-        for b in (last, first)
-    ]
-    loads = *last[: split[0]], *first[: split[1]]
-    match last[split[0] :], first[split[1] :]:
+    loads = [s for s in (*last, *first) if isinstance(s, Let | Allocate)]
+    last, first = (tuple(s for s in b if not isinstance(s, Let | Allocate)) for b in (last, first))
+    match last, first:
         case (For() as loop, *rest), (For() as other, *others):
             inner = substitute(other.body, {other.variable: loop.variable})
             return *loads, attrs.evolve(loop, body=_fused(loop.body, inner)), *rest, *others
-    return *loads, *last[split[0] :], *first[split[1] :]
+    return *loads, *last, *first
 
 
 def _for_next_row(first: Sweep, rows: For) -> Body:

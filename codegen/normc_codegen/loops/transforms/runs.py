@@ -5,6 +5,7 @@ Each run moves to the float64 total before its rounding builds up.
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import attrs
 
@@ -62,20 +63,43 @@ def _each(buffer: Buffer, index: list[Var], body: Body, vectorizes: bool) -> Swe
     return Sweep(body)
 
 
-@attrs.define
+class _Sum(NamedTuple):
+    """One that a loop adds to."""
+
+    statement: Accumulate
+    terms: int  # that each step of the loop adds to one element
+    dims: list[int]  # along which the elements differ within a step
+
+
+def _run_for(wide: _Sum, vectorizes: bool) -> tuple[Body, Accumulate, Statement]:
+    """What starts a run, what adds a term to it, and what moves it to the total."""
+    total, dims = wide.statement.target, wide.dims
+    run = Buffer(f"{total.buffer.name}_run", Type.f32, tuple(total.buffer.shape[n] for n in dims))
+    add = attrs.evolve(wide.statement, target=run.at(*(total.index[n] for n in dims)))
+    columns = {n: index_variable("column") for n in dims}
+    place = total.buffer.at(*(columns.get(n, index) for n, index in enumerate(total.index)))
+    move = Accumulate(place, Merge.sum, run.at(*columns.values()))
+    if not dims:
+        return (Allocate(run, Merge.sum),), add, move
+    clear = Store(run.at(*columns.values()), Const(Type.f32, 1, 0.0))
+    start, end = (_each(run, [*columns.values()], (s,), vectorizes) for s in (clear, move))
+    return (Allocate(run), start), add, end
+
+
+@attrs.frozen
 class _Runs:
     lanes: int
+
+    def width(self, loop: For) -> int:
+        return width_of(loop, self.lanes) if loop.kind is Kind.LANES else 1
 
     def terms(self, loop: For) -> float:
         """How many it adds to each lane of a sum."""
         steps = most_steps(loop)
-        width = width_of(loop, self.lanes) if loop.kind is Kind.LANES else 1
-        return math.inf if steps is None else math.ceil(steps / width)
+        return math.inf if steps is None else math.ceil(steps / self.width(loop))
 
-    def eligible(
-        self, loop: For, outside: set[Var]
-    ) -> Iterator[tuple[Accumulate, float, list[int]]]:
-        """The sums over this loop, the terms that one step adds, and the dimensions that vary."""
+    def sums_over(self, loop: For) -> Iterator[_Sum]:
+        """Those of which one step adds few enough terms for a run."""
         own = following(loop.variable, loop.body)
         local = {allocation.buffer for allocation in find(Allocate, loop.body)}
         for total, loops in _wide_sums(loop.body, ()):
@@ -86,59 +110,36 @@ class _Runs:
             terms = math.prod(self.terms(inner) for inner in loops if not moved[inner])
             varying = set[Var]().union(*moved.values())
             dims = [n for n, i in enumerate(total.target.index) if variables_in(i) & varying]
-            if terms <= machine.COLUMN_RUN and varying.isdisjoint(outside):
-                yield total, terms, dims
+            if terms <= machine.COLUMN_RUN:
+                yield _Sum(total, int(terms), dims)
 
-    def split(
-        self, loop: For, sums: list[tuple[Accumulate, float, list[int]]], in_lanes: bool
-    ) -> Body:
-        opening, closing, narrowed = list[Statement](), list[Statement](), {}
-        for total, _, dims in sums:
-            wide = total.target
-            run = Buffer(
-                f"{wide.buffer.name}_run", Type.f32, tuple(wide.buffer.shape[n] for n in dims)
-            )
-            narrowed[total] = [attrs.evolve(total, target=run.at(*(wide.index[n] for n in dims)))]
-            index = [index_variable("column") for _ in dims]
-            moved: dict[int, Expr] = dict(zip(dims, index, strict=True))
-            target = wide.buffer.at(*(moved.get(n, i) for n, i in enumerate(wide.index)))
-            flush = Accumulate(target, Merge.sum, run.at(*index))
-            if dims:
-                clear = Store(run.at(*index), Const(Type.f32, 1, 0.0))
-                opening += Allocate(run), _each(run, index, (clear,), not in_lanes)
-                closing.append(_each(run, index, (flush,), not in_lanes))
-            else:
-                opening.append(Allocate(run, Merge.sum))
-                closing.append(flush)
-        loop = attrs.evolve(
-            loop,
-            body=rewrite(
-                loop.body, lambda s: narrowed.get(s) if isinstance(s, Accumulate) else None
-            ),
-        )
+    def split(self, loop: For, sums: list[_Sum], vectorizes: bool) -> Body:
+        starts, adds, ends = zip(*(_run_for(wide, vectorizes) for wide in sums), strict=True)
+        narrowed: dict[Statement, Body] = {
+            wide.statement: (add,) for wide, add in zip(sums, adds, strict=True)
+        }
+        loop, start = attrs.evolve(loop, body=rewrite(loop.body, narrowed.get)), sum(starts, ())
         limit = machine.LANE_RUN if loop.kind is Kind.LANES else machine.COLUMN_RUN
-        steps = limit // int(max(1, *(terms for _, terms, _ in sums)))
+        steps = limit // max(1, *(wide.terms for wide in sums))
         if self.terms(loop) <= steps:
-            return *opening, loop, *closing
-        width = width_of(loop, self.lanes) if loop.kind is Kind.LANES else 1
-        runs, run_loop = in_groups(loop, whole(steps * width), "run")
-        return (attrs.evolve(runs, body=(*opening, run_loop, *closing)),)
+            return *start, loop, *ends
+        runs, run = in_groups(loop, whole(steps * self.width(loop)), "run")
+        return (attrs.evolve(runs, body=(*start, run, *ends)),)
 
-    def body(self, body: Body, outside: set[Var], in_lanes: bool) -> Body:
+    def body(self, body: Body, vectorizes: bool) -> Body:
+        """`vectorizes` is false inside a loop over lanes."""
+
         def rule(loop: Statement) -> Body | None:
             if not isinstance(loop, For):
                 return None
-            if sums := list(self.eligible(loop, outside)):
-                return self.body(self.split(loop, sums, in_lanes), outside, in_lanes)
-            within = (
-                outside | following(loop.variable, loop.body),
-                in_lanes or loop.kind is Kind.LANES,
-            )
-            return (with_bodies(loop, lambda inner: self.body(inner, *within)),)
+            if sums := list(self.sums_over(loop)):
+                return self.body(self.split(loop, sums, vectorizes), vectorizes)
+            inside = vectorizes and loop.kind is not Kind.LANES
+            return (with_bodies(loop, lambda inner: self.body(inner, inside)),)
 
         return rewrite(body, rule)
 
 
 def sum_in_runs(program: Program, vector_bytes: int) -> Program:
-    body = _Runs(vector_bytes // Type.f32.bytes).body(program.body, set(), False)
+    body = _Runs(vector_bytes // Type.f32.bytes).body(program.body, vectorizes=True)
     return attrs.evolve(program, body=body)
