@@ -60,6 +60,7 @@ def small_blocks(row_limit):
         UNCUT=row_limit // 2 - 1,
         BLOCK_BYTES=32 * row_limit,
         STRIP=2,
+        SHARED_FROM=row_limit,
         SMALLEST_BLOCK=row_limit,
         TERMS_PER_PART=1,
         TILE=4 * row_limit,

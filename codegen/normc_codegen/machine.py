@@ -56,7 +56,8 @@ BYPASS_BYTES = 48 * 2**20  # a call that moves more would push its own results o
 
 # Blocks and threads
 
-SMALLEST_BLOCK = 2**15  # a smaller one costs more to hand to a thread than to compute
+SHARED_FROM = 2**15  # less work costs more to hand to a thread than to do
+SMALLEST_BLOCK = 2**15  # where there are more than two; each has its start and end to pay for
 LARGEST_BLOCK = 2**19  # which bounds a block's scratch, and the cost of a redo
 BLOCKS = 16  # between those limits, so that threads finish together
 MOST_PARTS = 64  # of a total, which one thread merges

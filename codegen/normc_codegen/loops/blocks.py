@@ -113,7 +113,8 @@ def cut_into_blocks(pass_: Pass, symbols: Symbols) -> Grid:
         maximum(elements // machine.BLOCKS, machine.SMALLEST_BLOCK), machine.LARGEST_BLOCK
     )
     # An even number, which two threads share best.
-    wanted = length(symbols.define("wanted", maximum(elements // (2 * size) * 2, 1)))
+    pairs = maximum(elements // (2 * size), minimum(elements // machine.SHARED_FROM, 1))
+    wanted = length(symbols.define("wanted", maximum(2 * pairs, 1)))
     shared = {
         axis
         for write in pass_.accumulations

@@ -13,7 +13,6 @@ from normc_codegen import machine
 from normc_codegen.loops.expressions import (
     Buffer,
     Const,
-    Expr,
     Op,
     Type,
     Var,

@@ -159,7 +159,7 @@ def bind(
     """The entry to a program whose arrays are the arguments, the results and then the constants."""
     with COMPILING:
         runtime = _runtime()
-        if elements >= machine.SMALLEST_BLOCK:
+        if elements >= machine.SHARED_FROM:
             runtime.board.allow(machine.thread_count())
     run_blocks = runtime.run_small_blocks if elements < machine.WORTH_WAKING else runtime.run_blocks
     frame = [run_blocks, *[0] * (len(arguments) + len(results))]
