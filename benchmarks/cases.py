@@ -262,7 +262,7 @@ TRAINING = [
     }.items()
     for shape in shapes
 ]
-# No number in the compiler was tuned on these.
+# Shapes apart from those that the loops were tuned on.
 FURTHER = [
     Case("rms", (1, 2560)),
     Case("rms", (8, 5120)),

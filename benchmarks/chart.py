@@ -11,7 +11,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 def ratios(heading):
     section = (DOCS / "benchmarks.md").read_text(encoding="utf-8").split(heading)[1].split("\n#")[0]
-    return dict(re.findall(r"^\| (\w.*?) \|[^x]* ([\d.]+)x \|", section, re.MULTILINE))
+    return dict(re.findall(r"^\| ([^|]*) \|[\d,. |]* ([\d.]+)x \|", section, re.MULTILINE))
 
 
 def main():

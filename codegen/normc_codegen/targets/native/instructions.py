@@ -228,7 +228,7 @@ class Instructions:
             with code.count(i64(0), self.operand(x.live)) as lane:
                 yield lane, code.offset(first, code.binary("mul", lane, stride), type)
             return
-        for number in range(int(x.live.value) if x.live else x.lanes):
+        for number in range(int(x.live.value) if isinstance(x.live, Const) else x.lanes):
             yield i64(number), first
             first = code.offset(first, stride, type)
 
