@@ -1,14 +1,23 @@
 import copy
+import io
 import pickle
 
+import numpy as np
+import onnxruntime
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import normc as nc
 import normc.torch
 import transformer_norms
+from campaign import agrees, derived
 from catalog import CATALOG
-from support import double, normal
+from normc.checking.samples import sample_inputs
+from normc.interop.torch_ops import evaluate
+from random_graphs import random_graph
+from support import as_tuple, double, normal
 
 
 class Norm(torch.nn.Module):
@@ -131,3 +140,95 @@ def test_a_channels_last_tensor_eagerly_and_compiled():
     torch.testing.assert_close(norm(x), expected)
     compiled = torch.compile(lambda x: norm(x).view(2, -1), fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(x), expected.reshape(2, -1))
+
+
+def residual_norm(x, gamma):
+    return x + nc.torch.function(nc.layer_norm)(x, gamma)
+
+
+def torch_residual_norm(x, gamma):
+    return x + torch.nn.functional.layer_norm(x, gamma.shape, gamma)
+
+
+class Residual(torch.nn.Module):
+    def forward(self, x, gamma):
+        return residual_norm(x, gamma)
+
+
+def exported(*example):
+    shapes = {0: torch.export.Dim("rows")}, None
+    program = torch.export.export(Residual(), example, dynamic_shapes=shapes)
+    assert "normc" not in {getattr(node.target, "namespace", "") for node in program.graph.nodes}
+    return program.module()
+
+
+def in_onnxruntime(*example):
+    options = {"input_names": ["x", "gamma"], "dynamic_axes": {"x": {0: "rows"}}, "dynamo": False}
+    torch.onnx.export(Residual(), example, file := io.BytesIO(), **options)
+    session = onnxruntime.InferenceSession(file.getvalue())
+    return lambda x, g: torch.from_numpy(session.run(None, {"x": x.numpy(), "gamma": g.numpy()})[0])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "record",
+    [
+        lambda *example: torch.jit.trace(residual_norm, example),
+        lambda *example: make_fx(residual_norm, tracing_mode="symbolic")(*example),
+        exported,
+        in_onnxruntime,
+    ],
+    ids=["jit.trace", "make_fx", "export", "ONNX"],
+)
+def test_a_recorded_program_runs_on_other_tensors(record):
+    recorded = record(*map(torch.from_numpy, (normal(3, 8), normal(8))))
+    others = [torch.from_numpy(x) for x in (normal(5, 8, seed=1), normal(8, seed=1))]
+    torch.testing.assert_close(recorded(*others), torch_residual_norm(*others))
+
+
+def forward_tangent(function):
+    def tangent(x, gamma):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x**2), gamma)).tangent
+
+    return tangent
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        forward_tangent,
+        lambda f: torch.func.vmap(f, (0, None)),
+        lambda f: torch.func.grad(lambda *a: f(*a).sin().sum(), 1),
+        lambda f: torch.func.jacfwd(f),
+    ],
+    ids=["forward mode", "vmap", "grad", "jacfwd"],
+)
+def test_torchs_transforms(transform):
+    arguments = double(normal(3, 8)), double(normal(8))
+    got, expected = (transform(f)(*arguments) for f in (residual_norm, torch_residual_norm))
+    torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.parametrize("name", ["layer", "group", "GRN"])
+def test_a_hessian_by_torch_func(name):
+    entry = CATALOG[name]
+    x, *others = map(double, entry.inputs())
+    names = list(entry.shapes)[1:]
+
+    def ours(x):
+        arguments = dict(zip(names, others, strict=True)) | (entry.options or {})
+        return nc.torch.function(entry.program)(x, **arguments).sin().sum()
+
+    expected = torch.func.hessian(lambda x: entry.formula(x, *others).sin().sum())(x)
+    torch.testing.assert_close(torch.func.hessian(ours)(x), expected)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_graphs_as_torch_ops(seed):
+    graph = derived(random_graph(seed, dtypes=(nc.f32, nc.f64, nc.f16)), seed)
+    arrays = sample_inputs(graph, {"N": 4, "M": 3}, np.random.default_rng(seed))
+    results = [y.numpy() for y in evaluate(graph, [*map(torch.from_numpy, arrays)])]
+    exact = as_tuple(nc.interpret(graph, *arrays))
+    assert [y.dtype for y in results] == [y.dtype for y in exact]
+    assert agrees(graph, arrays, results, exact)

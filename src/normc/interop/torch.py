@@ -2,6 +2,7 @@
 
 import functools
 import uuid
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 else:
     torch = import_extra("torch", "normc.torch")
 
+from normc.interop.torch_ops import evaluate, is_transformed
+
 _NUMPY_FLOATS = torch.float32, torch.float64, torch.float16
 _STRIDED = torch.strided
 
@@ -32,6 +35,14 @@ def _as_array(tensor: torch.Tensor) -> Array:
     if tensor.dtype is torch.bfloat16:
         return tensor.detach().view(torch.int16).numpy().view(bf16.dtype)
     return tensor.numpy(force=True)
+
+
+def _stand_in(tensor: torch.Tensor) -> Array:
+    """An array of the same type, for a tensor whose values may not exist."""
+    with warnings.catch_warnings():  # torch.jit.trace cannot know that the graph stays general
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]
+        shape = [n.node.hint if isinstance(n, torch.SymInt) else int(n) for n in tensor.shape]
+    return np.broadcast_to(np.zeros((), str(tensor.dtype).removeprefix("torch.")), shape)
 
 
 def _as_tensor(array: Array) -> torch.Tensor:
@@ -79,6 +90,8 @@ class _Apply(torch.autograd.Function):
 
 
 def _apply(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    if is_transformed():
+        return evaluate(kernel.graph, tensors)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return _Apply.apply(kernel, *tensors)  # type: ignore[no-any-return, no-untyped-call]
     return _run(kernel, tensors)
@@ -108,13 +121,7 @@ def _resolve(
 def _kernel_for(call: str, orders: str, tensors: list[torch.Tensor]) -> tuple[Kernel, list[int]]:
     """The kernel, and the position among `tensors` of each of its inputs."""
     jitted, values, keywords = _CALLS[call]
-    stand_ins = [
-        np.broadcast_to(
-            np.zeros((), str(x.dtype).removeprefix("torch.")),
-            [n if isinstance(n, int) else n.node.hint for n in x.shape],
-        )
-        for x in tensors[: values.count(_TENSOR)]
-    ]
+    stand_ins = list(map(_stand_in, tensors[: values.count(_TENSOR)]))
     pending = iter(stand_ins)
     kernel, arrays = _resolve(
         jitted, [next(pending) if x == _TENSOR else x for x in values], keywords
@@ -217,16 +224,18 @@ class _Function:
         return value.double() if is_integer else value
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and (plain := _without_gradients(args, kwargs)):
+        is_eager = not (torch.compiler.is_dynamo_compiling() or is_transformed())
+        if is_eager and (plain := _without_gradients(args, kwargs)):
             kernel, arrays = self.jitted.resolve(plain, kwargs)
             return _as_tensors(kernel(*arrays))
         values = [self._checked(value, i) for i, value in enumerate((*args, *kwargs.values()))]
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             fixed = tuple(_TENSOR if isinstance(x, torch.Tensor) else x for x in values)
             tensors = [x for x in values if isinstance(x, torch.Tensor)]
             results = _opaque_call(_register_call(self.key, fixed, tuple(kwargs)), "", tensors)
         else:
-            given = [_as_array(x) if isinstance(x, torch.Tensor) else x for x in values]
+            as_array = _as_array if is_eager else _stand_in
+            given = [as_array(x) if isinstance(x, torch.Tensor) else x for x in values]
             tensor_of = {
                 id(array): x for array, x in zip(given, values, strict=True) if array is not x
             }
