@@ -1,7 +1,9 @@
 import itertools
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -24,6 +26,14 @@ def normc(tmp_path, monkeypatch, capsys):
     np.save("objects.npy", np.array([{}]), allow_pickle=True)
     Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-9])
     Path("cut.npz").write_bytes(Path("data.npz").read_bytes()[:-9])
+    Path("loop.npy").symlink_to("loop.npy")
+    with open("vast.npy", "wb") as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (2**70,)}
+        np.lib.format.write_array_header_1_0(file, header)
+    for name, offset, value in ("encrypted", 8, 1), ("deflate64", 10, 9):
+        archive = bytearray(Path("data.npz").read_bytes())
+        archive[archive.index(b"PK\1\2") + offset] = value  # in the first member's entry
+        Path(f"{name}.npz").write_bytes(archive)
     Path("mine.py").write_text(
         "def pair(x):\n    h = x + 1\n    return h, h * h\ndef bad(x):\n    return y\n"
     )
@@ -87,6 +97,13 @@ def test_run(normc):
         ("ir layer_norm x=f32[8] x=f32[8]", "x is given twice"),
         ("ir layer_norm x=f32[8] eps=tiny", "eps must be a type"),
         ("emit mine.py:pair x=f32[2] -o ./mine.py", "the program's own file"),
+        ("emit layer_norm x=x.npy -o x.npy", "a file that holds an input"),
+        ("ir layer_norm data.npz -o ./data.npz", "a file that holds an input"),
+        ("run rms_norm x=data.npz:x -o data.npz", "a file that holds an input"),
+        ("run rms_norm x=x.npy -o loop.npy", "loop.npy"),
+        ("run rms_norm x=vast.npy -o y.npy", "vast.npy is not a .npy file"),
+        ("run rms_norm encrypted.npz -o y.npy", "is encrypted"),
+        ("run rms_norm deflate64.npz -o y.npy", "compression method"),
         ("ir bad.ir", "bad.ir: line 2, column 12"),
         ("ir x.npy", "must be UTF-8"),
         ("ir mine.py", "one of ['pair', 'bad']"),
@@ -103,9 +120,32 @@ def test_run(normc):
     ],
 )
 def test_a_mistake_gets_a_message_and_writes_nothing(normc, command, message):
-    before = set(Path().iterdir())
+    def files():
+        return {path: path.is_file() and path.read_bytes() for path in Path().iterdir()}
+
+    before = files()
     assert message in normc(command, status=2)
-    assert set(Path().iterdir()) == before
+    assert files() == before
+
+
+def test_running_out_of_memory_is_named(normc, monkeypatch):
+    monkeypatch.setattr(streaming, "blocks", mock.Mock(side_effect=MemoryError))
+    assert "error: out of memory" in normc("run rms_norm x=x.npy -o y.npy", status=2)
+
+
+@pytest.mark.parametrize("stop", ["SIGTERM", "SIGHUP", "SIGQUIT"])
+def test_being_stopped_while_writing_leaves_no_file(stop, tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    script = f"""
+import signal
+from normc.cli import command_line, streaming
+signal.signal(signal.{stop}, signal.SIG_DFL)
+streaming.blocks = lambda *arguments: signal.raise_signal(signal.{stop})
+command_line()
+"""
+    command = [sys.executable, "-c", script, "run", "rms_norm", "x=x.npy", "-o", "y.npy"]
+    assert subprocess.run(command, cwd=tmp_path).returncode == 128 + getattr(signal, stop)
+    assert [path.name for path in tmp_path.iterdir()] == ["x.npy"]
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):

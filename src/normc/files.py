@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -13,6 +13,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     if os.path.exists(path) and not os.path.isfile(path):
         yield Path(path)  # a device or a pipe, which must not be replaced
         return
+    with suppress(FileNotFoundError):
+        os.stat(path)  # which reports a loop of links as the system does
     target = Path(path).resolve()
     temporary = target.with_name(f".{os.urandom(6).hex()}.{target.name[-100:]}")
     try:

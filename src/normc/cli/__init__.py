@@ -20,6 +20,7 @@ _ARGUMENT_HELP = (
     "a type ('x=f32[N,768]'), an array (x=x.npy, x=data.npz:key), a value (eps=1e-6, axis=1,2), "
     "or data.npz for all of its arrays under their own names"
 )
+_STOPS = "SIGTERM", "SIGHUP", "SIGQUIT"  # Windows has only the first
 _EXAMPLE = "example: normc emit layer_norm 'x=f32[N,768]' 'gamma=f32[768]' eps=1e-6 -o ln.py"
 
 
@@ -93,7 +94,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (NormcError, OSError, MemoryError) as error:
-        print(f"normc: error: {error}", file=sys.stderr)
+        print(f"normc: error: {str(error) or 'out of memory'}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
@@ -101,5 +102,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def command_line() -> None:
     # Being told to stop must also remove a half-written file.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    for stop in [getattr(signal, name) for name in _STOPS if hasattr(signal, name)]:
+        if signal.getsignal(stop) is signal.SIG_DFL:  # under nohup, it is to be ignored
+            signal.signal(stop, lambda number, frame: sys.exit(128 + number))
     sys.exit(main())

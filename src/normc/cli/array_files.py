@@ -11,7 +11,11 @@ from normc.files import replacing
 from normc_ir.core.errors import ArgumentError
 from normc_ir.core.types import Array, bf16
 
-_DAMAGE = (ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError, SyntaxError)
+# Besides damage, zipfile has no password (RuntimeError) and lacks some kinds of compression.
+_UNREADABLE = (
+    *(ValueError, OverflowError, EOFError, SyntaxError, tokenize.TokenError),
+    *(zipfile.BadZipFile, zlib.error, RuntimeError),
+)
 
 
 def is_array_file(text: str) -> bool:
@@ -25,15 +29,21 @@ def read_arrays(path: str) -> dict[str, Array]:
             return {Path(path).stem: np.asarray(np.lib.format.open_memmap(path, mode="r"))}
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
             return dict(archive)
-    except _DAMAGE as error:
+    except _UNREADABLE as error:
         raise ArgumentError(f"{path} is not a {path[-4:]} file of numbers: {error}") from None
+
+
+def path_and_key(source: str) -> tuple[str, str]:
+    """Of x.npy, data.npz or data.npz:key. The key may be empty."""
+    if source.lower().endswith((".npy", ".npz")):
+        return source, ""
+    path, _, key = source.rpartition(":")
+    return path, key
 
 
 def read_array(name: str, source: str) -> Array:
     """The array for the argument `name` from x.npy, data.npz or data.npz:key."""
-    path, key = (
-        (source, None) if source.lower().endswith((".npy", ".npz")) else source.rsplit(":", 1)
-    )
+    path, key = path_and_key(source)
     arrays = read_arrays(path)
     key = key or (next(iter(arrays)) if len(arrays) == 1 else name)
     if key not in arrays:

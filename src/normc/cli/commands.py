@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import os
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from normc.checking import compare
 from normc.checking.samples import sample_inputs
 from normc.checking.timing import op_by_op, seconds_per_call
 from normc.cli.array_files import check_destination, write_arrays
-from normc.cli.program import Program, load_program, read_arguments
+from normc.cli.program import Program, files_in, load_program, read_arguments
 from normc.cli.streaming import stream
 from normc.files import replacing, write_text
 from normc.jit.kernel import compile_graph
@@ -39,13 +40,22 @@ def natural(text: str) -> int:
     return int(text)
 
 
+def _refuse_overwriting(options: argparse.Namespace) -> None:
+    """Only `run` may replace a file that it reads, and only one array by its result."""
+    output = Path(getattr(options, "output", None) or "")
+    sources = {options.program.rsplit(":", 1)[0]: "the program's own file"}
+    sources |= dict.fromkeys(files_in(options.arguments), "a file that holds an input")
+    if options.run is run and output.suffix.lower() == ".npy":
+        sources = {
+            path: kind for path, kind in sources.items() if not path.lower().endswith(".npy")
+        }
+    for path, kind in sources.items():
+        if os.path.isfile(path) and os.path.isfile(output) and output.samefile(path):
+            raise ArgumentError(f"--output must not be {kind}, got {output}")
+
+
 def _program(options: argparse.Namespace, values: dict[str, Any] | None = None) -> Program:
-    source, output = (
-        Path(options.program.rsplit(":", 1)[0]),
-        Path(getattr(options, "output", None) or ""),
-    )
-    if source.is_file() and output.is_file() and source.samefile(output):
-        raise ArgumentError(f"--output must not be the program's own file, got {output}")
+    _refuse_overwriting(options)
     values = read_arguments(options.arguments) if values is None else values
     if not (options.jvp or options.vjp):
         if options.wrt is not None:

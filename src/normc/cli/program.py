@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from normc.cli.array_files import is_array_file, read_array, read_arrays
+from normc.cli.array_files import is_array_file, path_and_key, read_array, read_arrays
 from normc.jit.jitted import Jitted
 from normc.programs import PROGRAMS
 from normc.tracing.operands import real_array
@@ -72,6 +72,12 @@ def _value(name: str, text: str) -> Any:
             f"{name} must be a type such as f32[N,768], a .npy or .npz file, or a Python literal, "
             f"got {text!r}"
         ) from None
+
+
+def files_in(words: Sequence[str]) -> list[str]:
+    """The paths that `read_arguments` reads."""
+    texts = (word.partition("=")[2].strip() or word for word in words)
+    return [path_and_key(text)[0] for text in texts if is_array_file(text)]
 
 
 def read_arguments(words: Sequence[str]) -> dict[str, Any]:
