@@ -353,3 +353,11 @@ def test_the_lipschitz_example(tmp_path):
     assert all(sampled <= certified for _, sampled, certified in rows)
     assert rows[0][2] < 1.1 * rows[0][1]
     assert (tmp_path / "plot.png").stat().st_size
+
+
+@pytest.mark.parametrize("scale", [10.0**power for power in range(-6, 7, 2)])
+def test_a_bound_whose_terms_nearly_overflow(scale):
+    lo, hi = scale * np.array([0, -5.6e83, 1e74]), scale * np.array([0, 0, 1e74])
+    value, zero = nc.bounds.layer_norm(Box(lo, hi), *np.zeros((3, 3))).value, np.zeros(3)
+    for corner in lo, hi:
+        assert_inside(value, exact_parts(corner, zero, zero, zero, 1e-5)[0])

@@ -1,3 +1,4 @@
+import mpmath
 import numpy as np
 import pytest
 import torch
@@ -226,3 +227,17 @@ def test_norm_and_std_have_a_finite_gradient_at_zero():
     unit = nc.grad(lambda x: (x / np.maximum(np.linalg.norm(x), 0.5)).sum())
     scores = nc.grad(lambda x: ((x - x.mean()) / (x.std() + 0.5) * np.arange(3)).sum())
     assert (unit(np.zeros(3)).tolist(), scores(np.ones(3)).tolist()) == ([2, 2, 2], [-2, 0, 2])
+
+
+def test_the_second_derivative_of_a_power_whose_exponent_is_zero(target):
+    def f(x):
+        return (x + 2) ** x
+
+    expected, zero, one = float(mpmath.diff(f, 0, 2)), np.zeros(()), np.ones(())
+    graph = nc.trace(f, nc.f64[()])
+    assert nc.grad(nc.grad(f), target=target)(0.0) == pytest.approx(expected, 1e-12)
+    twice = run(nc.jvp(nc.jvp(graph), "x"), zero, one, one, target=target)
+    assert twice[-1] == pytest.approx(expected, 1e-12)
+    box = nc.bounds.enclose_differentials(graph, zero, left=one, right=one).second
+    assert box.lo <= expected <= box.hi < box.lo + 1e-9
+    assert nc.grad(lambda x, y: x**y, "x", target=target)(zero, zero) == 0

@@ -80,6 +80,12 @@ def _if_greater(t: Node, a: Node, b: Node) -> Node:
     return _only_if(less_equal(b, a), t * where(equal(a, b), t.full(0.5), t.full(1)))
 
 
+def _power_by_base(t: Node, y: Node, a: Node, b: Node) -> Node:
+    """0 ** 0 is flat. Elsewhere an exponent of 0 stays in the formula, for its own derivative."""
+    base = where(equal(b, b.full(0)), where(equal(a, a.full(0)), a.full(1), a), a)
+    return t * (b * power(base, b - 1))
+
+
 def _cast(x: Array, dtype: DType) -> Array:
     return x.astype(dtype.dtype)
 
@@ -133,7 +139,7 @@ sigmoid = _elementwise(
 )
 power: Op = _elementwise(
     "power",
-    lambda t, y, a, b: t * _unless(equal(b, b.full(0)), b * power(a, b - 1)),
+    _power_by_base,
     lambda t, y, a, b: t * (y * log(where(equal(a, a.full(0)), a.full(1), a))),
     interval=rules.power,
 )

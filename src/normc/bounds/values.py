@@ -39,8 +39,9 @@ class _Segments:
             )
             return early[:, ::-1].running_sum()[:, ::-1] + late.running_sum()
 
-        ones = Interval(np.ones_like(cuts))
-        self.count = np.rint(table(ones, ones).hi)
+        early, late = (_take(np.broadcast_to(keep, cuts.shape), order) for keep in counts)
+        changes = np.concatenate([early.sum(-1, keepdims=True), late.astype(int) - early], -1)
+        self.count = np.cumsum(changes, -1).astype(np.float64)  # in integers, and so exact
         self.total = table(before, after)
         self.squares = table(before.square(), after.square())
 
@@ -93,7 +94,8 @@ def _above_the_mean(box: Interval, eps: Interval) -> Any:
     moment = (second + tau.square() * (n - count) - own.square()) / n
     excess = (tau * first - second - own * (tau - own)) / n
     top = Interval((moment + Interval(np.maximum(excess.hi, 0)).square() / eps).hi)
-    return (top / (tau.square() - top)).sqrt().hi
+    room = tau.square() - top
+    return np.where(room.lo > 0, (top / room).sqrt().hi, np.nan)
 
 
 def _below_the_mean(box: Interval, eps: Interval) -> Any:
