@@ -157,3 +157,50 @@ def test_layers_trace_and_their_changes_are_seen():
     layer.train()
     with pytest.raises(nc.TraceError, match="training mode"):
         program(x)
+
+
+class Labelled:
+    """As pandas and xarray do, it converts to an array, but takes NumPy's operators for itself."""
+
+    __array_ufunc__ = None
+
+    def __array__(self, dtype=None, copy=None):
+        return np.float32([[3, 4], [4, 3]])
+
+
+class Sparse:
+    def toarray(self):
+        return np.ones((2, 2))
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_an_argument_with_operators_of_its_own_is_refused():
+    square, plain = nc.jit(lambda x: x * x), np.asarray(Labelled())
+    for value, way in (
+        (np.matrix(plain), "np.asarray"),
+        (Labelled(), "np.asarray"),
+        (Sparse(), "toarray"),
+    ):
+        np.testing.assert_array_equal(square(plain), plain * plain)
+        with pytest.raises(nc.DTypeError, match=f"x must be a plain array.*{way}"):
+            square(value)
+    for value in np.matrix(plain), Labelled():
+        np.testing.assert_allclose(nc.l2_normalize(value), plain / 5, 1e-6)
+
+
+@pytest.mark.parametrize("copy", [np.copy, np.positive, lambda x: x.astype(x.dtype)])
+def test_a_copy_of_an_argument_may_change_in_place(copy):
+    def program(x):
+        h = copy(x)
+        h -= h.mean()
+        return h, x
+
+    np.testing.assert_allclose(nc.jit(program)(x := normal(5)), program(x), atol=1e-6)
+
+
+def test_a_functions_name_does_not_choose_the_error(target):
+    def reshape_norm(x, eps):
+        return nc.rms_norm(x, eps=eps)
+
+    with pytest.raises(nc.ArgumentError, match="eps must be finite"):
+        nc.jit(reshape_norm, target=target)(ONE, np.float32(-1))

@@ -175,3 +175,11 @@ def test_a_bfloat16_torch_state_loads():
     layer = nc.layers.RMSNorm(3)
     layer.load_state_dict({"weight": weight})
     assert layer.weight.tolist() == weight.tolist()
+
+
+def test_a_state_without_a_count_of_batches_loads():
+    module, layer = torch.nn.BatchNorm1d(3), BatchNorm(3)
+    module(torch.from_numpy(x := normal(5, 3)))
+    layer.load_state_dict({k: v for k, v in module.state_dict().items() if "batches" not in k})
+    expected = module.eval()(torch.from_numpy(x)).detach()
+    np.testing.assert_allclose(layer.eval()(x), expected, atol=1e-6)

@@ -256,3 +256,18 @@ def test_an_exported_maximum_keeps_a_nan(axis):
     x = np.float32([[np.nan, 1, 2, 0], [1, np.nan, 2, 0], [1, 2, 3, np.inf], [1, 2, -np.inf, 0]])
     model = export(nc.trace(extremes, nc.f32[4, 4]))
     np.testing.assert_array_equal(in_onnxruntime(model, x), extremes(x))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "zero = Constant<value=float{0}>() m = Less(x, zero) i = Where(m, a, a)",
+        "i = Pow(a, x)",
+        "i = ReduceMean(a)",
+        "i = ReduceL2(a)",
+    ],
+)
+def test_integer_results_are_not_computed_as_floats(step):
+    body = f"a = Constant<value=int64[2]{{2, 5}}>() {step} f = Cast<to=1>(i) y = Add(x, f)"
+    with pytest.raises(OnnxError, match="integers are supported only in shape arithmetic"):
+        load(model_of("(float[2] x) => (float[2] y)", body))

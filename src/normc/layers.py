@@ -161,6 +161,8 @@ class Layer:
         if not isinstance(state, Mapping):
             raise DTypeError(f"{self._name}: state must be a mapping, got {type(state).__name__}")
         own = {prefix + key: value for key, value in self._state().items()}
+        if f"{prefix}num_batches_tracked" not in state:  # as in torch, whose older states lack it
+            own.pop(f"{prefix}num_batches_tracked", None)
         missing = [key for key in own if key not in state]
         unexpected = [key for key in state if str(key).startswith(prefix) and key not in own]
         if missing or unexpected:

@@ -1,6 +1,7 @@
 """Errors raised on purpose. Each is also the built-in that NumPy would raise."""
 
 import importlib
+import re
 from types import ModuleType
 
 import numpy as np
@@ -68,4 +69,6 @@ def from_builtin(error: ValueError | TypeError) -> NormcError:
     """Translate a refusal from code shared with emitted files, which raise built-ins alone."""
     if isinstance(error, TypeError):
         return DTypeError(str(error))
-    return ShapeError(str(error)) if "shape" in str(error) else ArgumentError(str(error))
+    # With their spaces, these cannot be part of a name in an emitted file.
+    is_shape = re.search(", got (shape|a ragged) |: no statistics of shape ", str(error))
+    return ShapeError(str(error)) if is_shape else ArgumentError(str(error))

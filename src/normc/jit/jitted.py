@@ -14,7 +14,7 @@ from numpy import ndarray
 from normc.jit.captures import Captures
 from normc.jit.kernel import Kernel, check_target, compile_graph, no_entry, recent_entry
 from normc.tracing.locations import located
-from normc.tracing.operands import real_array
+from normc.tracing.operands import has_own_operators, real_array
 from normc.tracing.tensor import Symbolic, recording
 from normc.tracing.trace import Arguments, IntegerType, map_arguments, name_of, trace
 from normc_ir.core.errors import DTypeError, NormcError, TraceError, from_builtin
@@ -60,8 +60,8 @@ class _NotArrays(Exception):
 
 
 def _plain(value: Any) -> Any:
-    """A NumPy float, or a subclass such as a memory map, as an array; a masked array as it is."""
-    return value if isinstance(value, np.ma.MaskedArray) else np.asarray(value)
+    """A NumPy float, or a subclass such as a memory map, as an array, if that loses nothing."""
+    return value if has_own_operators(value) else np.asarray(value)
 
 
 def _lazy_call(value: object) -> Callable[..., Any] | None:
@@ -222,6 +222,13 @@ class Jitted:
 
     def _as_argument(self, name: str, value: Any) -> Any:
         label = f"{name_of(self.function)}: {name}"
+        # A built-in has a meaning of its own, but a formula means what its operators do.
+        if self._array_names is None and has_own_operators(value) and not np.ma.isMA(value):
+            way = f"{name}.toarray()" if hasattr(value, "toarray") else f"np.asarray({name})"
+            raise DTypeError(
+                f"{label} must be a plain array, got a {type(value).__name__}, whose operators "
+                f"differ from NumPy's; pass {way} if NumPy's are what you mean"
+            )
         if self._array_names is None or name == "eps":
             is_array = isinstance(value, list) or hasattr(value, "__array__")
             is_array = is_array and not isinstance(value, np.integer | type)

@@ -15,6 +15,19 @@ from normc_ir.core.sizes import Dim, Shape, Size, as_dim
 from normc_ir.core.types import Array, DType, as_dtype, bool_, f64, promote
 
 
+def has_own_operators(value: Any) -> bool:
+    """Whether it is an array whose class gives `*` or `-` another meaning than NumPy's.
+
+    Such classes align by labels, carry units, or multiply as matrices.
+    """
+    kind = type(value)
+    if isinstance(value, np.ndarray):
+        names = "__mul__", "__array_ufunc__"
+        return any(getattr(kind, name) is not getattr(np.ndarray, name) for name in names)
+    is_sparse = hasattr(kind, "toarray")
+    return is_sparse or (hasattr(kind, "__array__") and hasattr(kind, "__array_ufunc__"))
+
+
 def real_array(value: Any, label: str) -> Array:
     """`value` as an array of floats, integers or bools. Nothing is dropped on the way."""
     if isinstance(value, np.ma.MaskedArray):

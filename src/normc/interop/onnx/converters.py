@@ -24,6 +24,7 @@ from normc_ir.core.types import Array, DType, f32
 Converter = Callable[..., Any]
 CONVERTERS: dict[str, Converter] = {}
 EPSILON = float(np.float32(1e-5))
+_ONLY_IN_SHAPES = "integers are supported only in shape arithmetic"
 NORMS = (
     "LayerNormalization",
     "RMSNormalization",
@@ -101,8 +102,10 @@ def _elementwise(name: str, function: Converter) -> None:
         tensors = [x for x in inputs if isinstance(x, Tensor)]
         if not tensors and name in _ON_INTEGERS:
             return np.asarray(np.frompyfunc(_ON_INTEGERS[name], len(inputs), 1)(*inputs), object)
-        if not tensors:
-            raise DTypeError("integers are supported only in shape arithmetic")
+        # The condition of a Where, and the exponent of a Pow, do not give the result its type.
+        typed = {"Where": inputs[1:], "Pow": inputs[:1]}.get(name, inputs)
+        if not any(isinstance(x, Tensor) for x in typed):
+            raise DTypeError(_ONLY_IN_SHAPES)
         operands = [_tensor(x, tensors[-1].node.dtype) for x in inputs]
         if name == "Pow":  # the exponent's type does not widen the result
             operands[1] = _retyped(operands[1], operands[0])
@@ -163,6 +166,8 @@ def _reduction(name: str, function: Converter) -> None:
         keepdims: int = 1,
         noop_with_empty_axes: int = 0,
     ) -> Any:
+        if not isinstance(x, Tensor) and name in ("ReduceMean", "ReduceL2"):  # ONNX truncates these
+            raise DTypeError(_ONLY_IN_SHAPES)
         chosen = tuple(_integers(axes if given is None else given))
         result = function(
             x, axis=chosen if chosen or noop_with_empty_axes else None, keepdims=bool(keepdims)

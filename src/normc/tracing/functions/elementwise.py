@@ -33,6 +33,13 @@ def truth(value: Any, name: str) -> Tensor:
     return Tensor(node if node.dtype == bool_ else ops.cast(node, dtype=bool_))
 
 
+def _copy_of(node: Node) -> Tensor:
+    """It shares its memory with nothing, so an in-place operator may change it."""
+    copy = Tensor(node)
+    copy.is_shared = False
+    return copy
+
+
 def _unary(op: Op, *aliases: Function) -> Function:
     def traced(x: Any) -> Tensor:
         node = as_node(x, op.name)
@@ -89,7 +96,7 @@ logical_or = _logical(np.logical_or, np.bitwise_or, ops.logical_or)
 logical_xor = _logical(np.logical_xor, np.bitwise_xor, ops.not_equal)
 logical_not = _logical(np.logical_not, np.invert, ops.logical_not)
 
-bind(np.positive, np.copy)(lambda a: Tensor(a.node))
+bind(np.positive, np.copy)(lambda a: _copy_of(a.node))
 bind(np.reciprocal)(lambda x: 1 / x)
 bind(np.isnan)(lambda x: x != x)
 bind(np.isinf)(lambda x: abs_(x) == math.inf)
@@ -158,7 +165,7 @@ def astype(x: Any, dtype: Any, *, copy: bool = True) -> Tensor:
     node, target = as_node(x, "astype"), as_dtype(dtype)
     if target != node.dtype:
         return Tensor(ops.cast(node, dtype=target))
-    return Tensor(node) if copy or not isinstance(x, Tensor) else x
+    return _copy_of(node) if copy or not isinstance(x, Tensor) else x
 
 
 def _filled_like(value: float) -> Function:
