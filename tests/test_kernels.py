@@ -228,6 +228,14 @@ def test_a_value_equals_its_own_minimum(formula, axis, target):
         assert np.all(nc.jit(program, target=target)(normal(*shape)).min(axis) == 0)
 
 
+def test_a_value_equals_its_own_maximum_across_a_matmul(target):
+    def program(x):
+        z = x * x
+        return z - z.max(), z @ x.T
+
+    assert nc.jit(program, target=target)(normal(4, 140000) + 1000)[0].max() == 0
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
     "program",

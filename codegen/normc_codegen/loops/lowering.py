@@ -1,7 +1,7 @@
 """Lower passes to plain loops, which `transforms` then makes fast."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Set
 
 import attrs
 
@@ -18,7 +18,7 @@ from normc_codegen.loops.expressions import (
 )
 from normc_codegen.loops.moments import Statistics, end_round, move_pivots
 from normc_codegen.loops.nests import Nest, Place, Scope, copy, fill
-from normc_codegen.loops.stages import Staging, fused_products
+from normc_codegen.loops.stages import Staging
 from normc_codegen.loops.statements import (
     Accumulate,
     Allocate,
@@ -36,6 +36,7 @@ from normc_codegen.loops.sweeps import Block, BlockWriter
 from normc_codegen.schedule.axes import Axis, among, volume, without
 from normc_codegen.schedule.plan import Pass, Schedule, Settling, Write
 from normc_codegen.schedule.storage import Role, Storage, View
+from normc_codegen.schedule.values import Value
 from normc_codegen.schedule.variance import ROUNDS
 from normc_ir.passes.preconditions import eps_inputs
 
@@ -54,15 +55,15 @@ class _Lowering:
     def __init__(
         self,
         schedule: Schedule,
-        passes: Sequence[Pass],
         arrays: Sequence[Storage],
+        fused: Set[Value],
         overwritten: Collection[Storage],
         has_fallback: bool,
     ) -> None:
         self.schedule, self.overwritten, self.has_fallback = schedule, overwritten, has_fallback
         self.work = Type(schedule.work.name)
         self.buffers = {storage: _buffer(storage) for storage in arrays}
-        self.fused = fused_products(passes)
+        self.fused = fused
         self.symbols = Symbols()
         self.grids: dict[object, Grid] = {}
         self.body: list[Statement] = []
@@ -178,15 +179,17 @@ def lower(
     schedule: Schedule,
     passes: Sequence[Pass],
     arrays: Sequence[Storage],
+    fused: Set[Value] = frozenset(),
     overwritten: Collection[Storage] = (),
     has_fallback: bool = True,
 ) -> Program:
     """A program that runs `passes` on `arrays`, and allocates any other storage that they use.
 
+    `fused` has the `fused_products` of the whole plan, of which these passes may be a part.
     An `overwritten` input may be the same memory as an output. Without a fallback, the program is
     half the size, and fails where it would have redone a block in float64.
     """
-    lowering = _Lowering(schedule, passes, arrays, overwritten, has_fallback)
+    lowering = _Lowering(schedule, arrays, fused, overwritten, has_fallback)
     lowering.check_eps()
     for pass_ in passes:
         lowering.add(pass_)

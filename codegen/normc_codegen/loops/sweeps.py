@@ -1,6 +1,6 @@
 """Write the work of one block: loops over its rows, and a sweep for each stage."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 import attrs
 
@@ -57,7 +57,7 @@ class Block:
     staging: Staging
     scope: Scope
     places: Mapping[View, Place]  # that of an accumulated view is the block's own part
-    fused: set[Value]
+    fused: Set[Value]
     names: Mapping[Value, str]
 
 

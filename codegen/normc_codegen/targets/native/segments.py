@@ -8,12 +8,14 @@ import attrs
 
 from normc_codegen import machine
 from normc_codegen.loops.lowering import lower
+from normc_codegen.loops.stages import fused_products
 from normc_codegen.loops.statements import Program
 from normc_codegen.loops.text import to_text
 from normc_codegen.loops.transforms import optimize
 from normc_codegen.schedule.plan import Pass, Plan, Schedule
 from normc_codegen.schedule.scheduler import schedule
 from normc_codegen.schedule.storage import Role, Storage
+from normc_codegen.schedule.values import Value
 from normc_ir.core.graph import Graph
 from normc_ir.passes.preconditions import eps_inputs
 
@@ -35,6 +37,7 @@ class Segment:
     passes: tuple[Pass, ...]
     arrays: tuple[Storage, ...]
     constants: tuple[Storage, ...]
+    fused: set[Value]
 
     @property
     def is_matmul(self) -> bool:
@@ -42,7 +45,14 @@ class Segment:
 
     def program(self, variant: Variant) -> Program:
         arrays = self.arrays + self.constants
-        plain = lower(self.schedule, self.passes, arrays, variant.overwritten, variant.has_fallback)
+        plain = lower(
+            self.schedule,
+            self.passes,
+            arrays,
+            self.fused,
+            variant.overwritten,
+            variant.has_fallback,
+        )
         return optimize(plain, variant.vector_bytes, variant.bypasses_cache)
 
 
@@ -58,7 +68,7 @@ def segments_of(schedule: Schedule, plan: Plan) -> list[Segment]:
     users = Counter(storage for passes in groups for storage in _storages(passes))
     checked = [schedule.inputs[index] for index in eps_inputs(schedule.graph)]
     always = checked if groups[1:] else [*schedule.inputs, *schedule.outputs]
-    segments = []
+    fused, segments = fused_products(plan.passes), []
     for passes in groups:
         used = dict.fromkeys([*always, *_storages(passes)])
         constants = tuple(s for s in used if s.role is Role.CONSTANT)
@@ -66,7 +76,7 @@ def segments_of(schedule: Schedule, plan: Plan) -> list[Segment]:
         arrays = (
             s for s in used if is_shared(s.role) or (s.role is Role.TEMPORARY and users[s] > 1)
         )
-        segments.append(Segment(schedule, passes, tuple(arrays), constants))
+        segments.append(Segment(schedule, passes, tuple(arrays), constants, fused))
     return segments
 
 
