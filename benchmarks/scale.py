@@ -9,7 +9,6 @@ import numpy as np
 
 import normc as nc
 from normc_codegen.schedule.scheduler import schedule
-from normc_codegen.targets.native.segments import loops_text
 from normc_codegen.targets.numpy.emitter import emit_numpy
 
 
@@ -52,12 +51,11 @@ def stage_times(step, nodes):
     timed(nc.parse, str(graph))
     plan = timed(schedule, graph)
     timed(emit_numpy, plan)
-    timed(loops_text, graph)
     return times
 
 
 def growth():
-    stages = "trace", "optimize", "vjp", "parse", "schedule", "emit NumPy", "loops"
+    stages = "trace", "optimize", "vjp", "parse", "schedule", "emit NumPy"
     print(f"| Graph | {' | '.join(stages)} |\n| --- |{' ---: |' * len(stages)}")
     for name, step in SHAPES.items():
         small, large = stage_times(step, 1000), stage_times(step, 10_000)
@@ -83,10 +81,10 @@ def huge():
 
 
 def memory():
-    rng = np.random.default_rng(0)
-    for call in range(1, 10_001):
-        nc.rms_norm(np.ones(rng.integers(1, 300, 2), np.float32), eps=rng.random())
-        if call in (1000, 10_000):
+    rng, rms_norm = np.random.default_rng(0), nc.jit(nc.rms_norm, target="numpy")
+    for call in range(1, 100_001):
+        rms_norm(np.ones(rng.integers(1, 300, 2), np.float32), eps=rng.random())
+        if call in (1000, 10_000, 100_000):
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
             print(f"after {call:,} calls: peak {peak:.0f} MB")
 
