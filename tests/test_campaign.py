@@ -10,7 +10,7 @@ def test_random_graphs(seed):
     check_graph(seed)
 
 
-@pytest.mark.parametrize("seed", [*range(100), 445, 1195])
+@pytest.mark.parametrize("seed", [*range(100), 445, 1195, 18458])
 def test_random_graphs_in_machine_code(seed):
     check_graph(seed, "native")
 

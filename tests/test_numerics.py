@@ -254,3 +254,14 @@ def test_the_thread_count_changes_no_bit(target):
         )
 
     assert digests("1") == digests("2")
+
+
+@pytest.mark.parametrize("length", [4096, 4097, 400_000])
+@pytest.mark.parametrize(("rows", "columns"), [((), ()), ((3,), ()), ((2, 3), (5,))])
+def test_a_long_matmul_stays_accurate(length, rows, columns, target):
+    rng = np.random.default_rng(0)
+    a = (1e6 + rng.standard_normal((*rows, length))).astype(np.float32)
+    b = np.square(1e6 + rng.standard_normal((length, *columns))).astype(np.float32)
+    product = nc.jit(lambda a, b: a @ b, target=target)(a, b)
+    assert product.dtype == np.float32
+    np.testing.assert_allclose(product, a.astype(np.float64) @ b.astype(np.float64), rtol=1e-5)
