@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from normc_codegen.machine import RUN
 from normc_codegen.schedule.variance import ROUNDS, is_far, sample_extent, variance_from
 from normc_ir.core.types import Array
 
@@ -13,18 +14,17 @@ BOOL = np.dtype(np.bool_)
 F16 = np.dtype(np.float16)
 F32 = np.dtype(np.float32)
 F64 = np.dtype(np.float64)
-MATMUL_STRETCH = 4096  # terms that BLAS adds in float32, where its error grows with their number
 
 
 def matmul(a: Array, b: Array, dtype: np.dtype[Any]) -> Any:
     """`a @ b` in `dtype`, or in float64 if some row of the result may have left its range."""
     left, right = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
-    if dtype == F64 or a.shape[-1] <= MATMUL_STRETCH:
+    if dtype == F64 or a.shape[-1] <= RUN:
         product = left @ right
     else:
         product = np.zeros((*a.shape[:-1], b.shape[-1]))
-        for start in range(0, a.shape[-1], MATMUL_STRETCH):
-            terms = slice(start, start + MATMUL_STRETCH)
+        for start in range(0, a.shape[-1], RUN):
+            terms = slice(start, start + RUN)
             product += left[..., terms] @ right[..., terms, :]
     # BLAS's own threads hide their floating-point flags, so look at the result.
     peaks = np.abs(product).max(-1, initial=0)
