@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import normc as nc
-from normc.jit.jitted import MAX_KERNELS
+from normc.jit.sharing import MAX_KERNELS
 from support import normal
 
 SHIFT = 1.0
@@ -94,8 +94,8 @@ def test_a_function_that_counts_its_traces_is_traced_once_per_type():
 def test_caches_are_bounded():
     program = nc.jit(lambda x, c: x + c)
     first = weakref.ref(program.kernel(ONE, -1).function)
-    for c in range(5 * MAX_KERNELS):
-        program(ONE, c)
+    for c in range(2 * MAX_KERNELS):
+        program.kernel(ONE, c)
     gc.collect()
     assert first() is None
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from itertools import repeat
 
 import attrs
-import numpy as np
 
 from normc_codegen.schedule.algebra import Builder, Factor
 from normc_codegen.schedule.axes import (
@@ -41,6 +40,7 @@ from normc_codegen.schedule.values import (
     Literal,
     Merge,
     Moment,
+    Round,
     Value,
     number_of,
 )
@@ -48,7 +48,7 @@ from normc_ir import ops
 from normc_ir.core.graph import Graph, walk
 from normc_ir.core.node import OPS, Family, Node
 from normc_ir.core.sizes import product, quotient
-from normc_ir.core.types import DType, bool_, f32, f64
+from normc_ir.core.types import DType, bool_, f32, f64, fits_float32
 from normc_ir.ops.composites import center, mean_residual, variance
 from normc_ir.passes.patterns import is_widening
 from normc_ir.passes.preconditions import nonempty_axes
@@ -91,17 +91,18 @@ def _needs_float64(graph: Graph, values: list[Value]) -> bool:
     def computes_in_float64(node: Node) -> bool:
         if node.op.family is Family.VIEW or node.op is ops.retype:
             return False
+        if node.op is ops.cast and node.inputs[0].op is ops.retype:  # it rounds to its own type
+            return node.dtype == f64
         return any(
             x.dtype == f64 and x.shape.size != 1 for x in (node, *node.inputs) if node.inputs
         )
 
-    float32 = np.finfo(np.float32)
-    literals = (abs(value.number) for value in values if isinstance(value, Literal))
+    literals = (value.number for value in values if isinstance(value, Literal))
     return (
         f64 in graph.precisions
         or bool(values_tested_for_ties(graph))  # so that no two passes differ in precision
         or any(map(computes_in_float64, graph.nodes))
-        or any(0 < x < float(float32.tiny) or float(float32.max) < x < math.inf for x in literals)
+        or not all(map(fits_float32, literals))
     )
 
 
@@ -267,8 +268,11 @@ class _Lowering:
 
         writes = list(self.spills.values())
         for placed, output in zip(self.results, self.outputs, strict=True):
+            value = self.values[placed]
+            if isinstance(value, Round) and value.dtype == output.type.dtype:  # storing rounds
+                value = value.inputs[0]
             if output.type.shape.size != 0:
-                writes.append(Write(self.view(output, placed), self.values[placed]))
+                writes.append(Write(self.view(output, placed), value))
         wide = _needs_float64(self.graph, walk(write.value for write in writes))
         inputs = tuple(self.storage[node] for node in self.graph.inputs)
         return Lowered(self.build, inputs, self.outputs, writes, names, f64 if wide else f32)

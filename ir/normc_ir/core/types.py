@@ -73,6 +73,12 @@ def promote(first: DType, second: DType) -> DType:
     return first if first.precision >= second.precision else second
 
 
+def fits_float32(number: float) -> bool:
+    """Whether float32 has it with all its digits."""
+    limits = np.finfo(np.float32)
+    return not (0 < abs(number) < float(limits.tiny) or float(limits.max) < abs(number) < np.inf)
+
+
 @attrs.frozen(repr=False)
 class TensorType:
     """The static type of a value."""

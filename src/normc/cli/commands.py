@@ -67,7 +67,7 @@ def _program(options: argparse.Namespace, values: dict[str, Any] | None = None) 
     program = load_program(options.program, values)
     wrt = None if options.wrt is None else [name.strip() for name in options.wrt.split(",")]
     graph = (jvp if options.jvp else vjp)(program.graph, wrt)
-    return Program(graph, program.given | seeds)
+    return attrs.evolve(program, graph=graph, given=program.given | seeds)
 
 
 def _show(text: str, path: str | None) -> int:
@@ -136,7 +136,7 @@ def run(options: argparse.Namespace) -> int:
     check_destination(options.output, len(outputs))
     kernel = compile_graph(program.graph, options.target)
     if options.output.lower().endswith(".npy"):
-        stream(kernel, program.values(), options.output)
+        stream(kernel, program, options.output)
         return 0
     results = kernel(*program.arrays())
     names = _output_names(program.graph)

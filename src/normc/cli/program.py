@@ -1,7 +1,6 @@
 """Turn a program and its NAME=VALUE arguments into a graph, and the arrays to run it on."""
 
 import ast
-import inspect
 import re
 import runpy
 import sys
@@ -16,13 +15,15 @@ import numpy as np
 
 from normc.cli.array_files import is_array_file, path_and_key, read_array, read_arrays
 from normc.jit.jitted import Jitted
+from normc.jit.signatures import array_type
 from normc.programs import PROGRAMS
+from normc.tracing.dtypes import as_reals
 from normc.tracing.operands import real_array
-from normc.tracing.trace import trace
+from normc.tracing.trace import record_call, signature_of
 from normc_ir.core.errors import ArgumentError, NormcError, ParseError
 from normc_ir.core.graph import Graph
 from normc_ir.core.limits import MAX_TEXT
-from normc_ir.core.types import TensorType, as_dtype
+from normc_ir.core.types import TensorType
 from normc_ir.text.parser import parse, parse_type
 
 
@@ -30,9 +31,15 @@ from normc_ir.text.parser import parse, parse_type
 class Program:
     graph: Graph
     given: dict[str, Any]  # values for the graph's inputs, by name
+    needs_exact_integers: bool = False
 
     def arrays(self) -> list[Any]:
-        return list(map(clean, self.values()))
+        return list(map(self.as_input, self.graph.input_names, self.values()))
+
+    def as_input(self, name: str, value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return value
+        return as_reals(value, f"{self.graph.name}: {name}", self.needs_exact_integers)
 
     def values(self) -> list[Any]:
         """A value for every input, as it was given."""
@@ -42,15 +49,6 @@ class Program:
                 f"as in {missing[0]}=data.npy"
             )
         return [self.given[name] for name in self.graph.input_names]
-
-
-def clean(value: Any) -> Any:
-    """Integer arrays count as float64."""
-    return (
-        value.astype(np.float64)
-        if isinstance(value, np.ndarray) and value.dtype.kind in "iu"
-        else value
-    )
 
 
 def _value(name: str, text: str) -> Any:
@@ -128,20 +126,19 @@ def _traced(function: Callable[..., Any], values: dict[str, Any]) -> Program:
     has_types = not arrays or any(isinstance(x, TensorType) for x in values.values())
     keywords = dict(values)
     for name, array in arrays.items():
-        zero = clean(np.zeros((), array.dtype))
-        keywords[name] = (
-            as_dtype(zero.dtype)[array.shape] if has_types else np.broadcast_to(zero, array.shape)
-        )
-    parameters = inspect.signature(function).parameters.values()
+        keywords[name] = array_type(array.dtype, array.shape) if has_types else array
+    parameters = signature_of(function).parameters.values()
     positional = [
         keywords.pop(p.name)
         for p in parameters
         if p.kind is p.POSITIONAL_ONLY and p.name in keywords
     ]
     if has_types:
-        return Program(trace(function, *positional, **keywords), arrays)
+        graph, needs_exact_integers = record_call(function, (tuple(positional), keywords))
+        return Program(graph, arrays, needs_exact_integers)
     lists = {name: x for name, x in values.items() if isinstance(x, list)}
-    return Program(Jitted(function).kernel(*positional, **keywords).graph, arrays | lists)
+    call = Jitted(function).specialize(tuple(positional), keywords)
+    return Program(call.kernel.graph, arrays | lists, call.needs_exact_integers)
 
 
 def _read_text(path: str) -> Graph:

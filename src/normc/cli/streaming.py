@@ -5,15 +5,16 @@ import math
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from normc.cli.array_files import storable
-from normc.cli.program import clean
+from normc.cli.program import Program
 from normc.files import replacing
 from normc.jit.kernel import Kernel
 from normc_codegen.schedule.independence import independent_symbols
@@ -50,21 +51,23 @@ def _reserve(file: Any, size: int) -> None:
         os.posix_fallocate(file.fileno(), 0, size)
 
 
-def _ready(value: Array, folder: Path, files: ExitStack) -> Any:
+def _ready(value: Array, convert: Callable[[Array], Array], folder: Path, files: ExitStack) -> Any:
     """A kernel would copy an array of another order or type in memory; a large one goes to disk."""
-    dtype = clean(value.flat[:0]).dtype.newbyteorder("=")
+    dtype = convert(value.flat[:0]).dtype.newbyteorder("=")
     if value.size <= 2 * _PIECE or (value.flags.c_contiguous and value.dtype == dtype):
-        return clean(value)
+        return convert(value)
     file = files.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
     _reserve(file, value.size * dtype.itemsize)
     copy = np.memmap(file, dtype, "r+", shape=value.shape)
-    copy[...] = value
+    for piece in blocks(value.shape, _PIECE):
+        copy[piece] = convert(value[piece])
     return np.asarray(copy)
 
 
-def stream(kernel: Kernel, values: list[Any], path: str) -> None:
+def stream(kernel: Kernel, program: Program, path: str) -> None:
     graph, (output,) = kernel.graph, kernel.graph.outputs
-    pairs = zip(values, graph.inputs, strict=True)
+    pairs = zip(program.values(), graph.inputs, strict=True)
+    converters = {name: partial(program.as_input, name) for name in graph.input_names}
     values = [
         x if isinstance(x, np.ndarray) else np.asarray(x, node.dtype.dtype) for x, node in pairs
     ]
@@ -92,7 +95,12 @@ def stream(kernel: Kernel, values: list[Any], path: str) -> None:
             with ExitStack() as files:
                 pairs = zip(values, graph.inputs, strict=True)
                 inputs = [
-                    _ready(piece_of(x, node.shape, piece), temporary.parent, files)
+                    _ready(
+                        piece_of(x, node.shape, piece),
+                        converters[str(node.name)],
+                        temporary.parent,
+                        files,
+                    )
                     for x, node in pairs
                 ]
                 out = piece_of(result, output.shape, piece)

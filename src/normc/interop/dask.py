@@ -9,8 +9,9 @@ import dask.array as da
 import numpy as np
 
 from normc import programs
-from normc.jit.jitted import Jitted
+from normc.jit.jitted import Jitted, Specialized
 from normc.jit.kernel import Kernel
+from normc.tracing.dtypes import is_integer
 from normc.tracing.tensor import Tensor
 from normc.tracing.trace import map_arguments, name_of
 from normc_codegen.schedule.independence import independent_symbols
@@ -24,12 +25,18 @@ from normc_ir.ops.composites import correct, mean_residual, variance
 _MOMENTS = np.dtype([(field, np.float64) for field in ("count", "pivot", "drift", "variance")])
 
 
+def _as_input(call: Specialized, array: Any, position: int) -> Any:
+    x, dtype = da.asarray(array), call.kernel.graph.inputs[position].dtype.dtype
+    if not is_integer(x.dtype):
+        return x.astype(dtype)
+    return x.map_blocks(call.converter(position), meta=np.empty((0,) * x.ndim, dtype))
+
+
 def _map_kernel(kernel: Kernel, arrays: list[Any]) -> Any:
     graph, free = kernel.graph, independent_symbols(kernel.graph)
     sizes = bind_shapes(graph, [x.shape for x in arrays])
     operands: list[Any] = []
-    for position, (node, array) in enumerate(zip(graph.inputs, arrays, strict=True)):
-        x = da.asarray(array).astype(node.dtype.dtype)
+    for position, (node, x) in enumerate(zip(graph.inputs, arrays, strict=True)):
         index = [
             str(dim) if dim in free else f"{position}.{axis}" for axis, dim in enumerate(node.shape)
         ]
@@ -153,9 +160,7 @@ def _batch_norm(
 
 
 def _stand_in(x: Any) -> Array:
-    return np.broadcast_to(
-        np.zeros((), x.dtype if x.dtype.kind not in "iu" else np.float64), x.shape
-    )
+    return np.broadcast_to(np.zeros((), x.dtype), x.shape)
 
 
 def call_lazily(jitted: Jitted, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -173,7 +178,7 @@ def call_lazily(jitted: Jitted, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         return array
 
     eager_args, eager_kwargs = map_arguments(jitted.function, (args, kwargs), stand_in)
-    kernel, arrays = jitted.resolve(eager_args, eager_kwargs)
+    specialized = kernel, arrays, _ = jitted.specialize(eager_args, eager_kwargs)
     batch_norms = [
         programs.PROGRAMS[name].function for name in ("batch_norm_train", "batch_norm_train_stats")
     ]
@@ -183,4 +188,5 @@ def call_lazily(jitted: Jitted, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         return _batch_norm(
             jitted, kernel, **call.arguments | {"x": lazy.get(id(arrays[0]), arrays[0])}
         )
-    return _map_kernel(kernel, [lazy.get(id(array), array) for array in arrays])
+    inputs = [_as_input(specialized, lazy.get(id(x), x), i) for i, x in enumerate(arrays)]
+    return _map_kernel(kernel, inputs)

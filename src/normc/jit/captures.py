@@ -1,155 +1,57 @@
-"""Notice when something that a function reads besides its arguments has changed.
+"""Prove cheaply that all which a function reads, besides its arrays, is as it was.
 
-A trace fixes the globals, closure variables and attributes that it reads. Without this, a changed
-`eps` or an array edited in place would silently keep its old value in a cached kernel.
+A trace fixes the values that it reads. `Captures` lists conditions under which another trace would
+give the same graph. Where it meets something whose state it cannot see, such as a random generator,
+a file or a clock, it gives up, and the function is traced on every call.
 """
 
+import builtins
 import functools
 import inspect
 import operator
-import os
-import sys
-from collections.abc import Callable, Iterable
-from types import CodeType, FunctionType, MethodType, ModuleType
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
 
-from normc.tracing.locations import is_library
+from normc.jit.purity import CONTAINERS, PLAIN_BASES, is_ours, is_pure, is_stateless
+from normc.jit.uses import Path, Uses, uses_in
 from normc.tracing.tensor import Tensor
 
+# Beyond these, tracing again is as quick as checking.
+_MOST_VALUES = 2000
+_MOST_BYSTANDER_BYTES = 2**20  # in arrays that only lie in some object that the function uses
+
+Guard = Callable[[], bool] | None  # whether nothing has changed; None if nothing can
+
 _MISSING = object()
-_IMMUTABLE = (int, float, str, bytes, type(None), np.generic, np.dtype, np.ufunc)
-
-
-def _package(module: object) -> str:
-    return str(module).partition(".")[0]
-
-
-def _is_installed(package: str) -> bool:
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
-
-
-def _names_in(code: CodeType) -> list[str]:
-    nested = (const for const in code.co_consts if isinstance(const, CodeType))
-    return [*code.co_names, *(name for inner in nested for name in _names_in(inner))]
+_ONLY_WRITE = {(list, "append"), (list, "extend"), (set, "add")}
+_METHODS = FunctionType, staticmethod, classmethod
+_TUPLE_FIELD = type(Uses.globals)  # of any named tuple
+# These have run before an instance exists, or only describe it.
+_IDLE_METHODS = {"__new__", "__init__", "__post_init__", "__repr__", "__replace__", "_abc_impl"}
 
 
 def _items(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+    return [*container, *container.values()] if isinstance(container, Mapping) else [*container]
+
+
+def _holds(container: Any, items: list[Any]) -> bool:
+    now = _items(container)
+    return len(now) == len(items) and all(map(operator.is_, now, items))
 
 
 def _bits(array: Any) -> tuple[Any, ...]:
-    if not isinstance(array, np.ndarray):  # a torch tensor, which counts most changes to itself
-        is_plain = array.is_cpu and not array.requires_grad and array.dtype.itemsize != 2
-        return array._version, array.data_ptr(), is_plain and array.numpy().tobytes()
     return array.shape, array.dtype, array.tobytes()
-
-
-class Captures:
-    """A snapshot of all that `roots` can reach by the names that their code mentions."""
-
-    def __init__(self, roots: Iterable[Any], names: Iterable[str] = ()) -> None:
-        self._bindings: list[tuple[Callable[[], Any], Any]] = []
-        self._containers: list[tuple[Any, list[Any]]] = []
-        self._arrays: list[tuple[Any, tuple[Any, ...]]] = []
-        self.names = {"__call__", *names}
-        self._pending = list(roots)
-        self._own_packages = {
-            _package(getattr(getattr(root, "func", root), "__module__", ""))
-            for root in self._pending
-        }
-        self._objects: list[tuple[Any, set[str]]] = []  # each with the names already tried on it
-        seen: dict[int, Any] = {}
-        while self._pending:
-            while self._pending:
-                value = self._pending.pop()
-                if id(value) not in seen and not isinstance(value, _IMMUTABLE):
-                    seen[id(value)] = value
-                    self._visit(value)
-            for owner, tried in self._objects:
-                for name in self.names - tried:
-                    self._visit_attribute(owner, name)
-                tried |= self.names
-
-    def __bool__(self) -> bool:
-        return bool(self._bindings or self._containers or self._arrays)
-
-    @property
-    def holds_traced_value(self) -> bool:
-        return any(type(value) is Tensor for _, value in self._bindings)
-
-    def _is_foreign(self, module: object) -> bool:
-        """Libraries are not searched: their state is vast, and is not the program's."""
-        package = _package(module)
-        is_installed = package not in self._own_packages and _is_installed(package)
-        return is_library(module) or package in sys.stdlib_module_names or is_installed
-
-    def unchanged(self) -> bool:
-        for read, value in self._bindings:
-            if read() is not value:
-                return False
-        for container, items in self._containers:
-            now = _items(container)
-            if len(now) != len(items) or not all(map(operator.is_, now, items)):
-                return False
-        return not self._arrays or all(_bits(array) == bits for array, bits in self._arrays)
-
-    def _watch(self, read: Callable[..., Any], *arguments: Any) -> None:
-        value = read(*arguments)
-        if not (isinstance(value, ModuleType) and self._is_foreign(value.__name__)):
-            self._bindings.append((functools.partial(read, *arguments), value))
-            self._pending.append(value)
-
-    def _visit(self, value: Any) -> None:
-        if isinstance(value, np.ndarray) or hasattr(type(value), "data_ptr"):
-            self._arrays.append((value, _bits(value)))
-        elif isinstance(value, tuple | list | dict | set):
-            self._pending += _items(value)
-            if not isinstance(value, tuple):
-                self._containers.append((value, _items(value)))
-        elif isinstance(value, functools.partial):
-            self._pending += [value.func, value.args, value.keywords]
-        elif isinstance(value, MethodType):
-            self._pending += [value.__func__, value.__self__]
-        elif isinstance(value, FunctionType):
-            self._visit_function(value)
-        elif is_library(type(value).__module__) and hasattr(value, "__wrapped__"):
-            self._pending.append(value.__wrapped__)
-        elif is_library(type(value).__module__):  # a layer's own code reads all of its state
-            self._pending.append(vars(value) if hasattr(value, "state_dict") else None)
-        elif isinstance(value, type) and self._is_foreign(value.__module__):
-            pass
-        elif not inspect.isroutine(value):
-            self._objects.append((value, set()))
-
-    def _visit_function(self, function: FunctionType) -> None:
-        if self._is_foreign(function.__globals__.get("__name__")):
-            self._pending.append(getattr(function, "__wrapped__", None))
-            return
-        names = _names_in(function.__code__)
-        self.names.update(names)
-        for name in dict.fromkeys(names):
-            if name in function.__globals__:
-                self._watch(function.__globals__.get, name, _MISSING)
-        for cell in function.__closure__ or ():
-            self._watch(_contents, cell)
-        self._pending += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
-
-    def _visit_attribute(self, owner: Any, name: str) -> None:
-        found = inspect.getattr_static(owner, name, _MISSING)
-        if found is _MISSING and hasattr(type(owner), "__getattr__"):  # as a torch module has
-            if name[0] != "_" and getattr(owner, name, None) is getattr(owner, name, _MISSING):
-                self._watch(getattr, owner, name, _MISSING)
-        elif isinstance(found, property):
-            self._pending.append(found.fget)
-        elif isinstance(found, FunctionType | staticmethod | classmethod):
-            self._pending.append(getattr(found, "__func__", found))
-        elif found is not _MISSING and (
-            inspect.ismemberdescriptor(found) or not hasattr(found, "__get__")
-        ):
-            self._watch(getattr, owner, name, _MISSING)
 
 
 def _contents(cell: Any) -> Any:
@@ -157,3 +59,207 @@ def _contents(cell: Any) -> Any:
         return cell.cell_contents
     except ValueError:  # the variable has no value yet
         return _MISSING
+
+
+@functools.lru_cache(256)
+def _compiled(conditions: tuple[str, ...]) -> CodeType:
+    """As one expression they take a fifth of the time of a loop. They hold no user's text."""
+    source = (
+        "def unchanged():\n"
+        f"    try: return {' and '.join(conditions)}\n"
+        "    except (AttributeError, KeyError, ValueError): return False"
+    )
+    return compile(source, "<normc captures>", "exec")
+
+
+class Captures:
+    """A snapshot of all that a call of `function` can read, given its `fixed` arguments."""
+
+    def __init__(self, function: Callable[..., Any], fixed: Mapping[str, Any]) -> None:
+        self.is_complete = True
+        self.holds_traced_value = False
+        self.may_be_written = False  # whether the function could itself change what it reads
+        self._conditions: dict[str, None] = {}
+        self._operands: dict[int, tuple[str, Any]] = {}  # by id, each with its name
+        self._pending: deque[tuple[Any, Path | None]] = deque()
+        self._seen: dict[tuple[int, Path | None], Any] = {}
+        self._bystander_bytes = 0
+        self._visit_call(function, fixed)
+        while self._pending and len(self._seen) < _MOST_VALUES:
+            value, path = self._pending.popleft()
+            if (id(value), path) not in self._seen and value is not _MISSING:
+                self._seen[id(value), path] = value
+                self._visit(value, path)
+        self.is_complete &= not self._pending
+
+    def guard(self) -> Guard:
+        if not self._conditions:
+            return None
+        namespace = dict(self._operands.values())
+        exec(_compiled(tuple(self._conditions)), namespace)
+        return namespace["unchanged"]  # type: ignore[no-any-return]
+
+    def _require(self, condition: str, *operands: Any) -> None:
+        known = self._operands
+        names = [known.setdefault(id(x), (f"v{len(known)}", x))[0] for x in operands]
+        self._conditions[condition.format(*names)] = None
+
+    def _follow(self, value: Any, paths: Iterable[Path] = ((),)) -> None:
+        self._pending += [(value, path) for path in sorted(paths)]
+
+    def _follow_all(self, values: Iterable[Any]) -> None:
+        """They lie in something that the function uses, so it may use them in any way, or not."""
+        self._pending += [(value, None) for value in values if not is_stateless(value)]
+
+    def _entry(self, namespace: dict[str, Any], name: str) -> Any:
+        if name not in namespace:
+            self._require("{} not in {}", name, namespace)
+            return _MISSING
+        self._require("{}[{}] is {}", namespace, name, namespace[name])
+        return namespace[name]
+
+    def _attribute(self, owner: Any, name: str) -> Any:
+        value = getattr(owner, name, _MISSING)
+        same = "==" if type(value) is MethodType else "is"  # each read binds a method anew
+        self._require(f"{{}}({{}}, {{}}, {{}}) {same} {{}}", getattr, owner, name, _MISSING, value)
+        return value
+
+    def _visit(self, value: Any, path: Path | None) -> None:
+        kind = type(value)
+        if kind is Tensor:
+            self.holds_traced_value = True
+        elif is_stateless(value) or (is_pure(value) and kind is not FunctionType):
+            pass
+        elif kind in (np.ndarray, np.memmap):
+            self._visit_array(value, is_bystander=path is None)
+        elif path and (kind, path[0]) in _ONLY_WRITE:
+            self.holds_traced_value |= Tensor in map(type, value)
+        elif path and kind not in CONTAINERS:
+            self._visit_path(value, path[0], path[1:])
+        elif kind is FunctionType:
+            self._visit_call(value, {})
+            if vars(value) and not is_pure(value):
+                self._visit_items(vars(value))
+        elif kind is MethodType:
+            self._visit_call(value, {})
+        elif kind is functools.partial:
+            self._follow_all([value.func, value.args, value.keywords])
+        elif kind is BuiltinMethodType:
+            self._follow(value.__self__)
+        elif kind is property:
+            self._follow_all([value.fget, value.fset])
+        elif kind in (staticmethod, classmethod) or (
+            is_ours(value) and hasattr(value, "__wrapped__")
+        ):
+            self._follow(value.__wrapped__)
+        elif isinstance(value, type):
+            self._visit_class(value, ())
+        else:
+            self._visit_object(value)
+
+    def _visit_array(self, array: Any, is_bystander: bool) -> None:
+        self._bystander_bytes += array.nbytes * is_bystander
+        self.is_complete &= self._bystander_bytes <= _MOST_BYSTANDER_BYTES
+        self.is_complete &= not array.dtype.hasobject
+        if self.is_complete:
+            self.may_be_written = True
+            self._require("{}({}) == {}", _bits, array, _bits(array))
+
+    def _visit_items(self, container: Any) -> None:
+        if len(container) > _MOST_VALUES:
+            self.is_complete = False
+            return
+        self._follow_all(items := _items(container))
+        if not isinstance(container, tuple | frozenset):
+            self.may_be_written = True
+            if items:
+                self._require("{}({}, {})", _holds, container, items)
+            else:
+                self._require("not {}", container)
+
+    def _visit_path(self, owner: Any, name: str, rest: Path) -> None:
+        """The function takes this attribute, and does nothing else with its owner."""
+        kind = type(owner)
+        if kind is ModuleType:
+            self._follow(self._entry(vars(owner), name), [rest])
+            self.is_complete &= name in vars(owner)  # or the module's `__getattr__` answers
+            return
+        found = inspect.getattr_static(owner, name, _MISSING)
+        is_data = not hasattr(found, "__get__") or type(found) in (
+            MemberDescriptorType,
+            _TUPLE_FIELD,
+        )
+        if isinstance(kind.__getattribute__, FunctionType) or found is _MISSING:
+            self._follow(owner)
+        elif is_data or isinstance(found, _METHODS) or is_ours(found):
+            self._follow(self._attribute(owner, name), [rest])
+        elif type(found) is property and found.fget and not isinstance(owner, type):
+            self._require("{}({}) is {}", type, owner, kind)
+            self._follow(MethodType(self._attribute(kind, name).fget, owner))
+        else:
+            self._follow(owner)
+
+    def _visit_object(self, value: Any) -> None:
+        kind = type(value)
+        if isinstance(value, ModuleType) or any(
+            is_pure(base) and base not in PLAIN_BASES and not base.__module__.startswith("normc")
+            for base in kind.__mro__
+        ):
+            self.is_complete = False  # an iterator, say, whose state is not in its attributes
+            return
+        if isinstance(value, CONTAINERS):
+            self._visit_items(value)
+            self._follow(getattr(value, "default_factory", None))
+        if kind in CONTAINERS:
+            return
+        self._require("{}({}) is {}", type, value, kind)
+        if kind.__dictoffset__:
+            self._visit_items(self._attribute(value, "__dict__"))
+        for base in kind.__mro__:
+            slots = [k for k, x in vars(base).items() if type(x) is MemberDescriptorType]
+            self._follow_all([self._attribute(value, k) for k in slots if k != "__dict__"])
+            self.may_be_written |= bool(slots)
+        self._visit_class(kind, _IDLE_METHODS)
+
+    def _visit_class(self, kind: type, idle: Iterable[str]) -> None:
+        for base in kind.__mro__:
+            if base not in PLAIN_BASES and not is_pure(base):
+                self.may_be_written = True
+                self._require("{}({}, {})", _holds, vars(base), _items(vars(base)))
+                self._follow_all(
+                    value
+                    for name, value in vars(base).items()
+                    if name not in idle
+                    and type(value) is not _TUPLE_FIELD
+                    and (callable(value) or hasattr(value, "__get__") or name[:2] != "__")
+                )
+
+    def _visit_call(self, function: Any, fixed: Mapping[str, Any]) -> None:
+        """`fixed` has those of its arguments whose values are known, by name."""
+        given = dict(fixed)
+        if type(function) is MethodType:
+            owner, function = function.__self__, function.__func__
+            code = getattr(function, "__code__", None)
+            given[code.co_varnames[0] if code and code.co_argcount else ""] = owner
+        if type(function) is not FunctionType or is_pure(function):
+            self._follow_all(given.values())
+            is_function = type(function) is FunctionType
+            self._follow(getattr(function, "__wrapped__", None) if is_function else function)
+            return
+        code = function.__code__
+        uses = uses_in(code)
+        self.is_complete &= not uses.reaches_out
+        self._require("{}.__code__ is {}", function, code)
+        for name in "__defaults__", "__kwdefaults__":
+            if getattr(function, name):
+                self._follow(self._attribute(function, name))
+        for name, paths in uses.globals.items():
+            if (value := self._entry(function.__globals__, name)) is _MISSING:
+                value = self._entry(vars(builtins), name)
+            self._follow(value, paths)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            self._require("{}.cell_contents is {}", cell, _contents(cell))
+            self._follow(_contents(cell), uses.locals.get(name, ()))
+        named = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        for name, value in given.items():
+            self._follow(value, uses.locals.get(name, ()) if name in named else [()])

@@ -2,61 +2,74 @@
 
 import functools
 import sys
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable
 from operator import is_
 from types import MethodType
 from typing import Any, NamedTuple
 
-import attrs
 import numpy as np
 from numpy import ndarray
 
-from normc.jit.captures import Captures
-from normc.jit.kernel import Kernel, check_target, compile_graph, no_entry, recent_entry
+from normc.jit.captures import Captures, Guard
+from normc.jit.kernel import Kernel, check_target, no_entry, recent_entry
+from normc.jit.sharing import Kernels
+from normc.jit.signatures import SymbolicAxes, fixed_key, leading_axes, signatures
+from normc.jit.traces import Layout, Trace, Traces
+from normc.tracing.dtypes import as_reals
 from normc.tracing.locations import located
-from normc.tracing.operands import has_own_operators, real_array
+from normc.tracing.operands import has_own_operators, real_array, refuse_own_operators
 from normc.tracing.tensor import Symbolic, recording
-from normc.tracing.trace import Arguments, IntegerType, map_arguments, name_of, trace
-from normc_ir.core.errors import DTypeError, NormcError, TraceError, from_builtin
-from normc_ir.core.types import Array, TensorType, as_dtype, f64
+from normc.tracing.trace import map_arguments, name_of
+from normc_ir.core.errors import DTypeError, NormcError, from_builtin
+from normc_ir.core.types import Array
 
-MAX_KERNELS = 64  # per jitted function
 _MAX_CALL_SHAPES = 256
 _PLAIN = frozenset({int, str, bool, type(None)})
+
+# How many kernels are compiled before they are shared. One built-in serves the widths of every model.
+_PATIENCE, _BUILT_IN_PATIENCE = 2, 16
+# A shape on a shared kernel gets its own, which may be quicker, once its calls have taken about as
+# long as compiling does. Work is in elements, and only a few shapes at a time are counted.
+_WORK_OF_A_CALL, _WORTH_A_KERNEL, _MOST_COUNTED = 2**16, 2**25, 16
 
 # How to call a jitted function on the lazy arrays of a module: (jitted, args, kwargs).
 LAZY_CALLS: dict[str, Callable[..., Any]] = {}
 
-# Maps a call's arguments, by name, to the axes of each array that should be symbolic.
-SymbolicAxes = Callable[[dict[str, Any]], dict[str, Collection[int]]]
-
-
-def _static_key(value: Any) -> tuple[Any, ...]:
-    """Tells apart what == does not: 1, 1.0 and True, or 0.0 and -0.0."""
-    if isinstance(value, tuple | list):
-        return type(value), *map(_static_key, value)
-    if isinstance(value, float | np.floating):
-        return type(value), float(value).hex()
-    return type(value), value
-
-
-@attrs.frozen
-class _Static:
-    """An argument that is fixed in the graph."""
-
-    value: Any = attrs.field(eq=_static_key)
-
 
 class _Shortcut(NamedTuple):
-    """What a call with the very same shapes and static values needs."""
+    """What a call with the very same shapes and fixed values needs."""
 
     kernel: Kernel
     order: list[int] | None  # of the arrays, where keywords came in another order
-    captures: Captures | None  # of the static arguments
+    constants: list[Array]
+    guard: Guard
+    work: int  # of one call, if the shape may yet earn a kernel of its own
+
+
+class Specialized(NamedTuple):
+    """The kernel for a call, and the arrays among its arguments, as they were given."""
+
+    kernel: Kernel
+    arrays: list[Array]
+    needs_exact_integers: bool
+
+    def converter(self, position: int) -> Callable[[Array], Array]:
+        """It makes the kernel's input from an argument, or from a part of one."""
+        graph = self.kernel.graph
+        label = f"{graph.name}: {graph.input_names[position]}"
+        return functools.partial(as_reals, label=label, must_be_exact=self.needs_exact_integers)
 
 
 class _NotArrays(Exception):
     """A call has Dask arrays, or traced tensors among its arguments or in its closure."""
+
+
+def _never() -> bool:
+    return False
+
+
+def _arrays_in(values: dict[str, Any]) -> list[Array]:
+    return [x for x in values.values() if isinstance(x, ndarray)]
 
 
 def _plain(value: Any) -> Any:
@@ -67,26 +80,6 @@ def _plain(value: Any) -> Any:
 def _lazy_call(value: object) -> Callable[..., Any] | None:
     module = type(value).__module__
     return next((call for name, call in LAZY_CALLS.items() if module.startswith(name)), None)
-
-
-def leading_axes(arguments: dict[str, Any]) -> dict[str, Collection[int]]:
-    """Every axis but the last, unless it looks like channels or like a broadcast 1."""
-    shapes = {name: x.shape for name, x in arguments.items() if isinstance(x, np.ndarray)}
-    rank = max(map(len, shapes.values()), default=0)
-    channels = {dim for shape in shapes.values() if len(shape) < rank for dim in shape[-1:]} - {1}
-
-    def is_leading(shape: tuple[int, ...], axis: int) -> bool:
-        if shape[axis] == 1:
-            return (
-                all(other[axis] == 1 for other in shapes.values() if len(other) == rank)
-                and len(shape) == rank
-            )
-        return axis == 0 or shape[axis] not in channels
-
-    return {
-        name: [axis for axis in range(len(shape) - 1) if is_leading(shape, axis)]
-        for name, shape in shapes.items()
-    }
 
 
 class Jitted:
@@ -110,10 +103,11 @@ class Jitted:
         self.target = target
         self.symbolic_axes: SymbolicAxes = symbolic_axes
         self._array_names: Collection[str] | None = array_names
-        self._captures: Captures | None = None
-        self._recent: Callable[..., Any] = no_entry
+        self._recent: tuple[Guard, Callable[..., Any]] = None, no_entry
         self._shortcuts: dict[Hashable, _Shortcut] = {}
-        self._kernels = functools.lru_cache(MAX_KERNELS)(self._compile)
+        self._work: dict[Hashable, int] = {}
+        self._traces = Traces(function)
+        self._kernels = Kernels(target, _PATIENCE if array_names is None else _BUILT_IN_PATIENCE)
 
     def __repr__(self) -> str:
         return f"<jitted {name_of(self.function)}, target {self.target}>"
@@ -130,22 +124,23 @@ class Jitted:
         return Jitted, (named if is_its_source else self.function, self.target)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs and (result := self._recent(*args)) is not None:
+        guard, entry = self._recent
+        if not kwargs and (guard is None or guard()) and (result := entry(*args)) is not None:
             return result
         try:
-            kernel, arrays = self.resolve(args, kwargs)
+            shortcut, arrays = self._find(args, kwargs)
         except _NotArrays:
             pass
         else:
+            function = shortcut.kernel.function
             try:
-                result = kernel.function(*arrays)
+                result = function(*arrays)
             except (ValueError, TypeError) as error:
                 raise located(from_builtin(error)) from None
-            # The same arrays call for the same kernel, if the function reads nothing else.
-            if not (kwargs or self._captures) and len(args) == len(arrays):
-                self._recent = (
-                    recent_entry(kernel.function) if all(map(is_, args, arrays)) else no_entry
-                )
+            # The same arrays call for the same kernel.
+            if not (kwargs or shortcut.work) and len(args) == len(arrays):
+                entry = recent_entry(function) if all(map(is_, args, arrays)) else no_entry
+                self._recent = (None if entry is no_entry else shortcut.guard), entry
             return result
         values = (*args, *kwargs.values())
         if recording.get() or any(isinstance(value, Symbolic) for value in values):
@@ -153,45 +148,63 @@ class Jitted:
         return next(filter(None, map(_lazy_call, values)))(self, args, kwargs)
 
     def kernel(self, /, *args: Any, **kwargs: Any) -> Kernel:
-        """The kernel that a call with these arguments runs. It takes the arrays among them."""
-        return self._specialize(args, kwargs)[0]
+        """A kernel for a call with these arguments. It takes the arrays among them."""
+        return self.specialize(args, kwargs).kernel
+
+    def specialize(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Specialized:
+        """The kernel has no further inputs, and serves as many leading sizes as the program can."""
+        layout, values = self._arguments(args, kwargs)
+        trace = self._trace(layout, values, runs_once=False)
+        shared = self._kernels.any(trace.graph)
+        kernel = self._kernels.exact(trace.graph) if shared.constants else shared.kernel
+        return Specialized(kernel, _arrays_in(values), trace.needs_exact_integers)
 
     def resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Kernel, list[Array]]:
-        """The kernel for a call, and the arrays to give it."""
+        """The kernel for this one call, and the arrays to give it."""
+        shortcut, arrays = self._find(args, kwargs)
+        return shortcut.kernel, arrays
+
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Shortcut, list[Array]]:
         # This runs on every call, and on one row it costs as much as the arithmetic.
-        key: list[Any] = [*kwargs]
+        parts: list[Any] = [*kwargs]
         given = []
         for value in (*args, *kwargs.values()) if kwargs else args:
             kind = type(value)
             if kind is ndarray:
-                key += value.dtype, value.shape
+                parts += value.dtype, value.shape
                 given.append(value)
             elif kind in _PLAIN or (kind is float and value):
-                key += kind, value
+                parts += kind, value
             elif isinstance(value, Symbolic) or _lazy_call(value):
                 raise _NotArrays
             elif (
                 isinstance(value, np.floating | np.ndarray)
                 and type(array := _plain(value)) is np.ndarray
             ):
-                key += array.dtype, array.shape
+                parts += array.dtype, array.shape
                 given.append(array)
             else:
-                key.append(_static_key(value))
+                parts.append(fixed_key(value))
+        key = tuple(parts)
         try:
-            kernel, order, captures = self._shortcuts[tuple(key)]
+            shortcut = _, order, constants, guard, work = self._shortcuts[key]
         except (KeyError, TypeError):
-            return self._resolve_slowly(key, given, args, kwargs)
-        if (captures is None or captures.unchanged()) and (
-            self._captures is None or self._captures.unchanged()
-        ):
-            return kernel, given if order is None else [given[index] for index in order]
-        return self._resolve_slowly(key, given, args, kwargs)
+            return self._find_slowly(key, given, args, kwargs)
+        if (guard and not guard()) or (work and self._earns_kernel(key, work)):
+            return self._find_slowly(key, given, args, kwargs)
+        arrays = given if order is None else [given[index] for index in order]
+        return shortcut, arrays + constants if constants else arrays
 
-    def _resolve_slowly(
-        self, key: list[Any], given: list[Array], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Kernel, list[Array]]:
-        if recording.get() and Captures([self.function]).holds_traced_value:
+    def _earns_kernel(self, key: Hashable, work: int) -> bool:
+        if key not in self._work and len(self._work) >= _MOST_COUNTED:
+            self._work.clear()
+        self._work[key] = done = self._work.get(key, 0) + work
+        return done >= _WORTH_A_KERNEL
+
+    def _find_slowly(
+        self, key: Hashable, given: list[Array], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[_Shortcut, list[Array]]:
+        if recording.get() and Captures(self.function, {}).holds_traced_value:
             raise _NotArrays
         # With the very arrays that the key saw, so that they can be found again below.
         pending, values = iter(given), [*args, *kwargs.values()]
@@ -201,34 +214,33 @@ class Jitted:
             else x
             for x in values
         ]
-        kernel, arrays, captures = self._specialize(
+        layout, named = self._arguments(
             tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
         )
+        trace = self._trace(layout, named, runs_once=True)
+        kernel, constants, is_general = self._kernels.any(trace.graph)
+        call = Specialized(kernel, _arrays_in(named), trace.needs_exact_integers)
+        arrays = [call.converter(position)(x) for position, x in enumerate(call.arrays)]
         ids, wanted = list(map(id, given)), list(map(id, arrays))
         # A shortcut cannot convert arguments, or tell apart keywords that are one array.
-        if (ids == wanted and not kwargs) or (
+        can_repeat = (ids == wanted and not kwargs) or (
             len(set(ids)) == len(ids) and sorted(ids) == sorted(wanted)
-        ):
-            if len(self._shortcuts) >= _MAX_CALL_SHAPES:
-                self._shortcuts.clear()
-            order = None if ids == wanted else list(map(ids.index, wanted))
-            self._shortcuts[tuple(key)] = _Shortcut(kernel, order, captures or None)
-        return kernel, arrays
-
-    def _forget(self) -> None:
-        self._recent = no_entry
-        self._shortcuts.clear()
-        self._kernels.cache_clear()
+        )
+        if not (can_repeat and trace.is_repeatable):
+            return _Shortcut(kernel, None, constants, _never, 0), arrays + constants
+        work = _WORK_OF_A_CALL + max(x.size for x in arrays) if is_general else 0
+        if work and self._work.get(key, 0) >= _WORTH_A_KERNEL:
+            kernel, constants, work = self._kernels.exact(trace.graph), [], 0
+        if len(self._shortcuts) >= _MAX_CALL_SHAPES:
+            self._shortcuts.clear()
+        order = None if ids == wanted else list(map(ids.index, wanted))
+        shortcut = self._shortcuts[key] = _Shortcut(kernel, order, constants, trace.guard, work)
+        return shortcut, arrays + constants
 
     def _as_argument(self, name: str, value: Any) -> Any:
         label = f"{name_of(self.function)}: {name}"
-        # A built-in has a meaning of its own, but a formula means what its operators do.
-        if self._array_names is None and has_own_operators(value) and not np.ma.isMA(value):
-            way = f"{name}.toarray()" if hasattr(value, "toarray") else f"np.asarray({name})"
-            raise DTypeError(
-                f"{label} must be a plain array, got a {type(value).__name__}, whose operators "
-                f"differ from NumPy's; pass {way} if NumPy's are what you mean"
-            )
+        if self._array_names is None:  # a built-in has a meaning of its own
+            refuse_own_operators(value, label, name)
         if self._array_names is None or name == "eps":
             is_array = isinstance(value, list) or hasattr(value, "__array__")
             is_array = is_array and not isinstance(value, np.integer | type)
@@ -237,7 +249,7 @@ class Jitted:
         if is_array:
             return real_array(value, label)
         try:
-            hash(_static_key(value))
+            hash(fixed_key(value))
         except TypeError:
             raise DTypeError(
                 f"{label} must be an array or hashable, got {type(value).__name__}; "
@@ -245,95 +257,30 @@ class Jitted:
             ) from None
         return value
 
-    def _specialize(
+    def _arguments(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Kernel, list[Array], Captures]:
+    ) -> tuple[Layout, dict[str, Any]]:
+        values: dict[str, Any] = {}
+
+        def record(name: str, value: Any) -> str:
+            values[name] = self._as_argument(name, value)
+            return name
+
         try:
-            values: dict[str, Any] = {}
-
-            def record(name: str, value: Any) -> str:
-                values[name] = self._as_argument(name, value)
-                return name
-
-            call = map_arguments(self.function, (args, kwargs), record)
-            layout = call[0], tuple(call[1].items())
-            if self._captures is not None and not self._captures.unchanged():
-                self._forget()
-            *general, exact = self._signatures(values)
-            tries = (self._kernels(layout, signature, True) for signature in general)
-            found = next(filter(None, tries), None) or self._kernels(layout, exact, False)
-            assert found is not None
+            positional, keywords = map_arguments(self.function, (args, kwargs), record)
         except NormcError as error:
-            located(error)
-            raise
-        kernel, captures = found
-        if not captures.unchanged():
-            self._forget()
-            return self._specialize(args, kwargs)
-        arrays = [x for x in values.values() if isinstance(x, np.ndarray)]
-        return (
-            kernel,
-            [x.astype(np.float64) if x.dtype.kind in "iu" else x for x in arrays],
-            captures,
-        )
+            raise located(error) from None
+        return (positional, tuple(keywords.items())), values
 
-    def _signatures(self, values: dict[str, Any]) -> Iterator[tuple[tuple[str, Any], ...]]:
-        """The types to try: all the symbolic sizes, then the batch alone, then none."""
-        wanted = self.symbolic_axes(values)
-        for limit in (None, 1, 0):
-            symbols: dict[tuple[int, int], str] = {}
-            signature: list[tuple[str, Any]] = []
-            for name, value in values.items():
-                if not isinstance(value, np.ndarray):
-                    signature.append((name, _Static(value)))
-                    continue
-                dims: list[Any] = list(value.shape)
-                for axis in wanted.get(name, ()):
-                    if limit is None or axis < limit:
-                        dims[axis] = symbols.setdefault(
-                            (axis, dims[axis]), f"N{len(symbols) or ''}"
-                        )
-                is_integer = value.dtype.kind in "iu"
-                signature.append(
-                    (
-                        name,
-                        IntegerType(f64, dims, value.dtype)
-                        if is_integer
-                        else as_dtype(value.dtype)[dims],
-                    )
-                )
-            yield tuple(signature)
-
-    def _compile(
-        self, layout: tuple[Any, Any], signature: tuple[tuple[str, Any], ...], may_fail: bool
-    ) -> tuple[Kernel, Captures] | None:
-        values = {name: x if isinstance(x, TensorType) else x.value for name, x in signature}
-        call: Arguments = (
-            tuple(values[name] for name in layout[0]),
-            {keyword: values[name] for keyword, name in layout[1]},
-        )
-        try:
-            graph = trace(self.function, *call[0], **call[1])
-        except Exception:
-            # The program may need numbers for its sizes. A real fault shows again with those.
-            if may_fail:
-                return None
-            raise
-        finally:
-            captures = Captures([self.function])
-            self._captures = captures or None
-        if captures.holds_traced_value:
-            raise TraceError(
-                f"{name_of(self.function)} stores a traced value outside itself, which a kernel "
-                "cannot do: return the value instead"
-            )
-        statics = (x.value for _, x in signature if isinstance(x, _Static))
-        return compile_graph(graph, self.target), Captures(statics, captures.names)
+    def _trace(self, layout: Layout, values: dict[str, Any], runs_once: bool) -> Trace:
+        tries = list(signatures(values, self.symbolic_axes(values)))
+        return self._traces.find(layout, tries, runs_once)
 
 
 def jit(function: Callable[..., Any] | None = None, /, *, target: str = "auto") -> Any:
     """Compile `function` on first use. Works as `@nc.jit` and as `@nc.jit(target=...)`.
 
-    Arrays and lists are inputs; Python numbers and other arguments are fixed in the kernel.
+    Arrays and lists are inputs; Python numbers and other arguments are fixed in the kernel,
+    until they keep changing.
     """
     return functools.partial(jit, target=target) if function is None else Jitted(function, target)

@@ -1,18 +1,17 @@
-"""NumPy's rules for operands, made explicit in the graph: promotion, broadcasting and axes."""
+"""NumPy's rules for operands, made explicit in the graph: conversion, broadcasting and axes."""
 
-import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from normc.tracing.tensor import Tensor, is_weak
+from normc.tracing.tensor import Tensor
 from normc_ir import ops
 from normc_ir.core.errors import AxisError, DTypeError, ShapeError
 from normc_ir.core.node import Node, constant
 from normc_ir.core.sizes import Dim, Shape, Size, as_dim
-from normc_ir.core.types import Array, DType, as_dtype, bool_, f64, promote
+from normc_ir.core.types import Array, f64
 
 
 def has_own_operators(value: Any) -> bool:
@@ -54,6 +53,21 @@ def real_array(value: Any, label: str) -> Array:
     return array
 
 
+def refuse_own_operators(value: Any, label: str, name: str) -> None:
+    """A formula on such a value would not mean what it means in NumPy."""
+    if has_own_operators(value) and not np.ma.isMA(value):  # `real_array` explains a mask
+        way = f"{name}.toarray()" if hasattr(value, "toarray") else f"np.asarray({name})"
+        raise DTypeError(
+            f"{label} must be a plain array, got a {type(value).__name__}, whose operators "
+            f"differ from NumPy's; pass {way} if NumPy's are what you mean"
+        )
+
+
+def operand_array(value: Any, label: str) -> Array:
+    refuse_own_operators(value, label, "it")
+    return real_array(value, label)
+
+
 def as_node(value: Any, label: str) -> Node:
     if isinstance(value, Tensor):
         return value.node
@@ -62,37 +76,12 @@ def as_node(value: Any, label: str) -> Node:
     if type(value) is int:
         return constant(float(value), f64)
     array = real_array(value, label)
-    if array.dtype.kind in "iu":  # the float type that NumPy would promote these integers to
-        return constant(array, as_dtype(np.result_type(array.dtype, np.float16)))
-    return constant(array)
+    return constant(array, f64 if array.dtype.kind in "iu" else None)
 
 
 def as_float(node: Node) -> Node:
     """Graphs have no integers, so a count of bools is a float64."""
     return node if node.dtype.is_float else node.retyped(f64)
-
-
-def common_dtype(values: Sequence[Any], nodes: Sequence[Node]) -> DType:
-    strong = [node.dtype for value, node in zip(values, nodes, strict=True) if not is_weak(value)]
-    integers = [
-        value.integer_dtype
-        for value in values
-        if isinstance(value, Tensor) and value.integer_dtype is not None
-    ]
-    if integers and sum(dtype.is_float for dtype in strong) > len(
-        integers
-    ):  # float32 * uint8 stays float32
-        for _ in integers:
-            strong.remove(f64)
-        strong += [as_dtype(np.result_type(integer, np.float16)) for integer in integers]
-    dtype = functools.reduce(promote, strong, bool_)
-    return dtype if dtype.is_float else functools.reduce(promote, (node.dtype for node in nodes))
-
-
-def promoted(node: Node, dtype: DType) -> Node:
-    if node.op is ops.constant and not node.shape:
-        return constant(node.params["value"], dtype)
-    return node.retyped(dtype)
 
 
 def common_shape(name: str, nodes: Sequence[Node]) -> Shape:

@@ -13,7 +13,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from normc.tracing.locations import OWN_PACKAGES, user_frame
 from normc_ir import ops
-from normc_ir.core.errors import ShapeError, TraceError
+from normc_ir.core.errors import DTypeError, ShapeError, TraceError
 from normc_ir.core.limits import check_node_count
 from normc_ir.core.node import Node
 from normc_ir.core.sizes import Dim, Shape, Size, as_dim, product, quotient
@@ -23,28 +23,36 @@ IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
 
 
 class Recording:
-    """The user's frames and lines behind the nodes of one trace, to name and locate them later."""
+    """What one trace notes besides its nodes, such as the user's frames and lines behind them."""
 
     def __init__(self) -> None:
         self.frames: dict[FrameType, None] = {}
         self.locations: dict[Node, str] = {}
+        self.needs_exact_integers = False
+        self.refusal: TraceError | None = None  # the program may catch it, and take another way
 
 
 recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
+def refused(message: str) -> TraceError:
+    """An error that arrays would not have raised, so that the trace is void even if it goes on."""
+    error = TraceError(message)
+    if current := recording.get():
+        current.refusal = current.refusal or error
+    return error
+
+
 def _traced_version(function: Any, suffix: str = "") -> Callable[..., Any]:
     if suffix or function not in IMPLEMENTATIONS:
         module = getattr(function, "__module__", "numpy")
-        raise TraceError(
-            f"{module}.{function.__name__}{suffix} is not supported in a traced program"
-        )
+        raise refused(f"{module}.{function.__name__}{suffix} is not supported in a traced program")
     return IMPLEMENTATIONS[function]
 
 
 def _refusal(use: str) -> Callable[..., NoReturn]:
     def refuse(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TraceError(f"{use} needs the value of {self!r}, {self.why_unknown}")
+        raise refused(f"{use} needs the value of {self!r}, {self.why_unknown}")
 
     return refuse
 
@@ -67,7 +75,7 @@ class Symbolic(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         function = _traced_version(ufunc, "" if method == "__call__" else f".{method}")
         if "out" in kwargs:
-            raise TraceError(
+            raise refused(
                 f"numpy.{ufunc.__name__} cannot write a traced value into an array: "
                 "write `a = a + b` in place of `a += b` or `out=a`"
             )
@@ -105,7 +113,7 @@ def is_weak(value: object) -> bool:
     """Whether it takes its type from the other operands, as Python numbers do in NumPy."""
     if isinstance(value, Tensor):
         return value.weak
-    return isinstance(value, int | float | Size) and not isinstance(value, np.generic)
+    return type(value) in (bool, int, float) or isinstance(value, Size)
 
 
 class _Arithmetic(Symbolic):
@@ -115,7 +123,9 @@ class _Arithmetic(Symbolic):
     __mul__, __rmul__ = _size_operator("__mul__"), _size_operator("__rmul__")
     __truediv__, __rtruediv__ = _size_operator("__truediv__"), _size_operator("__rtruediv__")
     __pow__, __rpow__ = _size_operator("__pow__"), _size_operator("__rpow__")
-    __neg__ = _size_operator("__neg__")
+    __neg__, __pos__, __abs__ = map(_size_operator, ("__neg__", "__pos__", "__abs__"))
+    __lt__, __le__ = _size_operator("__lt__"), _size_operator("__le__")
+    __gt__, __ge__ = _size_operator("__gt__"), _size_operator("__ge__")
 
 
 def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
@@ -124,7 +134,7 @@ def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
         if self.weak or (not self.node.shape and self.node.op is not ops.input_):
             return result  # NumPy has an immutable number here
         if self.is_shared:
-            raise TraceError(
+            raise refused(
                 f"an in-place operator on {self!r} would change an argument or a view: "
                 "write `a = a + b` in place of `a += b`"
             )
@@ -132,6 +142,8 @@ def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
             raise ShapeError(
                 f"an in-place operator cannot turn shape {self.node.shape} into {result.node.shape}"
             )
+        if not np.can_cast(result.dtype, self.dtype, "same_kind") and self.dtype.kind in "biu":
+            raise DTypeError(f"an in-place operator cannot store {result.dtype} in {self.dtype}")
         self.node = result.node.retyped(self.node.dtype)
         return self
 
@@ -147,7 +159,7 @@ class Tensor(_Arithmetic):
     def __init__(self, node: Node) -> None:
         self.node = node
         self.weak = False
-        self.integer_dtype: np.dtype[Any] | None = None  # of an argument that is held as float64
+        self.integer_dtype: np.dtype[Any] | None = None  # the graph holds those as float64
         self.is_shared = node.op is ops.input_  # as an array, it would share memory with another
         if (current := recording.get()) and (frame := user_frame()):
             check_node_count(len(current.locations))
@@ -192,7 +204,7 @@ class Tensor(_Arithmetic):
         parts = index if isinstance(index, tuple) else (index,)
         whole = [isinstance(p, slice) and p.start is p.stop is p.step is None for p in parts]
         if not all(w or p is None or p is ... for w, p in zip(whole, parts, strict=True)):
-            raise TraceError(f"only None, : and ... can index a traced tensor, got {index!r}")
+            raise refused(f"only None, : and ... can index a traced tensor, got {index!r}")
         if sum(whole) > self.ndim or sum(part is ... for part in parts) > 1:
             raise ShapeError(f"index {index!r} does not fit shape {self.node.shape}")
         dims, shape = iter(self.node.shape), list[Dim]()
@@ -216,7 +228,7 @@ class Tensor(_Arithmetic):
         raise AttributeError(f"a traced tensor has no attribute {name!r}")
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TraceError(
+        raise refused(
             f"{self!r} has no values to make an array of. It acts as one already, so leave out "
             "np.asarray or np.array, and change its type with .astype"
         )

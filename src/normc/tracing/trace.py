@@ -1,8 +1,9 @@
 """Record a function as a graph."""
 
 import inspect
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -24,6 +25,20 @@ class IntegerType(TensorType):
     integer_dtype: Any
 
 
+class Traced(NamedTuple):
+    graph: Graph
+    needs_exact_integers: bool  # see `dtypes.as_reals`
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Annotations are not evaluated: they may use names that only a type checker imports."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.STRING)
+    return inspect.signature(function)
+
+
 def name_of(function: Callable[..., Any]) -> str:
     function = getattr(function, "func", function)  # behind a functools.partial
     return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
@@ -35,7 +50,7 @@ def map_arguments(
     """Apply `change(name, value)` to each argument of a call, in the order of the signature."""
     if not callable(function):
         raise DTypeError(f"the program must be a function, got {function!r}")
-    signature = inspect.signature(function)
+    signature = signature_of(function)
     try:
         bound = signature.bind(*arguments[0], **arguments[1])
     except TypeError as error:
@@ -52,7 +67,7 @@ def map_arguments(
 
 
 def signature_text(function: Callable[..., Any]) -> str:
-    parameters = inspect.signature(function).parameters.values()
+    parameters = signature_of(function).parameters.values()
     bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
     return f"{name_of(function)}{bare}"
 
@@ -82,6 +97,10 @@ def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     An argument that is a type, such as `nc.f32["N", 768]`, becomes an input of the graph. Any other
     argument is passed as it is, and so is fixed in the graph.
     """
+    return record_call(function, (args, kwargs)).graph
+
+
+def record_call(function: Callable[..., Any], arguments: Arguments) -> Traced:
     inputs: list[Node] = []
 
     def stand_in(name: str, value: Any) -> Any:
@@ -95,14 +114,17 @@ def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     record = Recording()
     token = recording.set(record)
     try:
-        args, kwargs = map_arguments(function, (args, kwargs), stand_in)
+        args, kwargs = map_arguments(function, arguments, stand_in)
         result = function(*args, **kwargs)
         name = name_of(function)
+        if record.refusal:
+            raise record.refusal
         if not inputs:
             raise TraceError(f"{name}: no argument is a type such as nc.f32['N', 768]")
         results = result if isinstance(result, tuple | list) else [result]
         outputs = [as_node(value, f"{name}: result {i + 1}") for i, value in enumerate(results)]
-        return Graph(name, inputs, _with_hints(inputs, outputs, record))
+        graph = Graph(name, inputs, _with_hints(inputs, outputs, record))
+        return Traced(graph, record.needs_exact_integers)
     except NormcError as error:
         located(error)
         raise

@@ -5,8 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from normc.tracing.tensor import IMPLEMENTATIONS, Symbolic
-from normc_ir.core.errors import TraceError
+from normc.tracing.tensor import IMPLEMENTATIONS, Symbolic, refused
 
 Function = Callable[..., Any]
 
@@ -27,7 +26,7 @@ def bind(eager: Function, *aliases: Function) -> Callable[[Function], Function]:
             try:
                 signature.bind(*args, **kwargs)
             except TypeError as error:
-                raise TraceError(f"{eager.__name__} in a traced program: {error}") from None
+                raise refused(f"{eager.__name__} in a traced program: {error}") from None
             return traced(*args, **kwargs)
 
         @functools.wraps(traced)

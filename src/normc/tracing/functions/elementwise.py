@@ -5,27 +5,32 @@ from typing import Any
 
 import numpy as np
 
-from normc.tracing.functions.binding import Function, bind
-from normc.tracing.operands import (
-    as_float,
-    as_node,
-    common_dtype,
-    common_shape,
-    promoted,
+from normc.tracing.dtypes import (
+    NumpyType,
+    computed_as,
+    converted,
+    held_as,
+    is_integer,
+    need_exact_integers,
+    result_type,
+    rounded,
+    typed,
+    with_rounded_numbers,
 )
-from normc.tracing.tensor import Tensor, is_weak
+from normc.tracing.functions.binding import Function, bind
+from normc.tracing.operands import as_node, common_shape
+from normc.tracing.tensor import Tensor, is_weak, refused
 from normc_ir import ops
 from normc_ir.core.errors import DTypeError
 from normc_ir.core.node import Node, Op, constant
-from normc_ir.core.types import as_dtype, bool_, f16, f64
+from normc_ir.core.types import DType, bool_
 from normc_ir.passes.patterns import literal
 
 
-def _operands(name: str, *values: Any, floats: bool = False) -> list[Node]:
+def _operands(name: str, dtype: DType, *values: Any) -> list[Node]:
     nodes = [as_node(value, f"{name}: argument {i + 1}") for i, value in enumerate(values)]
-    shape, dtype = common_shape(name, nodes), common_dtype(values, nodes)
-    dtype = f64 if floats and dtype == bool_ else dtype
-    return [promoted(node, dtype).spread(shape) for node in nodes]
+    shape = common_shape(name, nodes)
+    return [converted(node, dtype).spread(shape) for node in nodes]
 
 
 def truth(value: Any, name: str) -> Tensor:
@@ -33,36 +38,41 @@ def truth(value: Any, name: str) -> Tensor:
     return Tensor(node if node.dtype == bool_ else ops.cast(node, dtype=bool_))
 
 
-def _copy_of(node: Node) -> Tensor:
+def _copy_of(node: Node, dtype: NumpyType) -> Tensor:
     """It shares its memory with nothing, so an in-place operator may change it."""
-    copy = Tensor(node)
+    copy = typed(node, dtype)
     copy.is_shared = False
     return copy
 
 
-def _unary(op: Op, *aliases: Function) -> Function:
-    def traced(x: Any) -> Tensor:
-        node = as_node(x, op.name)
-        return Tensor(op(node if node.dtype.is_float else node.retyped(f16)))
+def _arithmetic(op: Op, function: Function, on_bools: Op | None, *values: Any) -> Tensor:
+    dtype = result_type(function, *values)
+    if dtype.kind == "b" and on_bools:
+        return Tensor(on_bools(*_operands(op.name, bool_, *values)))
+    if op in (ops.add, ops.subtract) and is_integer(dtype):
+        need_exact_integers(op.name, *values)
+    return typed(op(*_operands(op.name, computed_as(dtype), *values)), dtype)
 
-    return bind(getattr(np, op.name), *aliases)(traced)
+
+def _unary(op: Op, function: Function | None = None) -> Function:
+    eager = function or getattr(np, op.name)
+    return bind(eager)(lambda x: _arithmetic(op, eager, None, x))
 
 
 def _binary(op: Op, on_bools: Op | None = None) -> Function:
-    def traced(x1: Any, x2: Any) -> Tensor:
-        a, b = _operands(op.name, x1, x2, floats=op is ops.divide)
-        return Tensor(on_bools(a, b) if on_bools and a.dtype == bool_ else op(a, b))
-
-    return bind(getattr(np, op.name))(traced)
+    eager = getattr(np, op.name)
+    return bind(eager)(lambda x1, x2: _arithmetic(op, eager, on_bools, x1, x2))
 
 
 def _comparison(function: np.ufunc, op: Op, swap: bool = False) -> Function:
     def traced(x1: Any, x2: Any) -> Tensor:
-        nodes = _operands(function.__name__, x1, x2, floats=True)
-        for index, value in enumerate((x1, x2)):
-            # `x == 0.1` holds in NumPy where x is 0.1 rounded to x's type.
-            if is_weak(value) and isinstance(value, float) and 1e-4 < math.fabs(value) < 6e4:
-                nodes[index] = nodes[index].full(float(nodes[index].dtype.dtype.type(value)))
+        name, dtype = function.__name__, result_type(np.maximum, x1, x2)
+        if is_integer(dtype):
+            need_exact_integers(name, x1, x2)
+        nodes = [
+            rounded(node) if is_weak(x) and literal(node) is None else with_rounded_numbers(node)
+            for x, node in zip((x1, x2), _operands(name, computed_as(dtype), x1, x2), strict=True)
+        ]
         return Tensor(op(*(nodes[::-1] if swap else nodes)))
 
     return bind(function)(traced)
@@ -70,7 +80,7 @@ def _comparison(function: np.ufunc, op: Op, swap: bool = False) -> Function:
 
 def _logical(function: np.ufunc, bitwise: np.ufunc, op: Op) -> Function:
     def traced(*values: Any) -> Tensor:
-        return Tensor(op(*_operands(op.name, *(truth(value, op.name) for value in values))))
+        return Tensor(op(*_operands(op.name, bool_, *(truth(value, op.name) for value in values))))
 
     @bind(bitwise)
     def on_bools(*values: Any) -> Tensor:
@@ -83,7 +93,8 @@ def _logical(function: np.ufunc, bitwise: np.ufunc, op: Op) -> Function:
 
 negative, square, sqrt, exp = map(_unary, (ops.negative, ops.square, ops.sqrt, ops.exp))
 log, tanh, sign = map(_unary, (ops.log, ops.tanh, ops.sign))
-abs_ = _unary(ops.abs_, np.fabs)
+abs_ = _unary(ops.abs_)
+_unary(ops.abs_, np.fabs)
 subtract, divide = _binary(ops.subtract), _binary(ops.divide)
 add, maximum = _binary(ops.add, ops.logical_or), _binary(ops.maximum, ops.logical_or)
 multiply, minimum = _binary(ops.multiply, ops.logical_and), _binary(ops.minimum, ops.logical_and)
@@ -96,21 +107,29 @@ logical_or = _logical(np.logical_or, np.bitwise_or, ops.logical_or)
 logical_xor = _logical(np.logical_xor, np.bitwise_xor, ops.not_equal)
 logical_not = _logical(np.logical_not, np.invert, ops.logical_not)
 
-bind(np.positive, np.copy)(lambda a: _copy_of(a.node))
-bind(np.reciprocal)(lambda x: 1 / x)
+bind(np.copy)(lambda a: _copy_of(a.node, a.dtype))
+bind(np.positive)(lambda x: _copy_of(x.node, result_type(np.positive, x)))
 bind(np.isnan)(lambda x: x != x)
 bind(np.isinf)(lambda x: abs_(x) == math.inf)
 bind(np.isfinite)(lambda x: abs_(x) < math.inf)
 
 
+@bind(np.reciprocal)
+def _reciprocal(x: Any) -> Any:
+    if is_integer(result_type(np.reciprocal, x)):
+        raise refused("numpy.reciprocal truncates integers, which a trace does not: write 1 / x")
+    return divide(1, x)
+
+
 @bind(np.power)
 def power(x1: Any, x2: Any) -> Tensor:
-    base, exponent = _operands("power", x1, x2, floats=True)
+    dtype = result_type(np.power, x1, x2)
+    base, exponent = _operands("power", computed_as(dtype), x1, x2)
     if literal(exponent) == 2:
-        return Tensor(ops.square(base))
+        return typed(ops.square(base), dtype)
     if literal(exponent) in (0.5, -0.5):
         return Tensor(ops.sqrt(base) if literal(exponent) == 0.5 else 1 / ops.sqrt(base))
-    return Tensor(ops.power(base, exponent))
+    return typed(ops.power(base, exponent), dtype)
 
 
 def rsqrt(x: Any) -> Any:
@@ -120,13 +139,13 @@ def rsqrt(x: Any) -> Any:
 
 def _sigmoid(x: Any) -> Any:
     with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(np.negative(x)))
+        return 1 / (1 + np.exp(np.multiply(x, -1.0)))  # negating would wrap an unsigned integer
 
 
 @bind(_sigmoid)
 def sigmoid(x: Any) -> Tensor:
     """`1 / (1 + exp(-x))`."""
-    return Tensor(ops.sigmoid(as_float(as_node(x, "sigmoid"))))
+    return _arithmetic(ops.sigmoid, _sigmoid, None, x)
 
 
 def _stop_gradient(x: Any) -> Any:
@@ -134,25 +153,39 @@ def _stop_gradient(x: Any) -> Any:
 
 
 @bind(_stop_gradient)
-def stop_gradient(x: Any) -> Tensor:
+def stop_gradient(x: Any) -> Any:
     """`x`, which derivatives treat as a constant."""
-    return Tensor(ops.stop_gradient(as_node(x, "stop_gradient")))
+    if not isinstance(x, Tensor):
+        return x
+    return x if x.weak else x.view(ops.stop_gradient(x.node))
 
 
 @bind(np.clip)
 def clip(
     a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> Tensor:
-    low = next(bound for bound in (a_min, min, -math.inf) if bound is not None)
-    high = next(bound for bound in (a_max, max, math.inf) if bound is not None)
-    return Tensor(ops.clip(*_operands("clip", a, low, high, floats=True)))
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    if low is None or high is None:  # NumPy then has a plain maximum or minimum
+        dtype = result_type(np.maximum, a, next(x for x in (low, high, a) if x is not None))
+    else:
+        dtype = result_type(np.clip, a, low, high)
+    bounds = -math.inf if low is None else low, math.inf if high is None else high
+    return typed(ops.clip(*_operands("clip", computed_as(dtype), a, *bounds)), dtype)
 
 
 @bind(np.where)
 def where(condition: Any, x: Any, y: Any) -> Tensor:
-    test = truth(condition, "where: condition").node
+    test, dtype = truth(condition, "where: condition").node, result_type(np.where, True, x, y)
     shape = common_shape("where", [test, as_node(x, "where: x"), as_node(y, "where: y")])
-    return Tensor(ops.where(*(node.spread(shape) for node in (test, *_operands("where", x, y)))))
+    nodes = test, *_operands("where", held_as(dtype), x, y)
+    return typed(ops.where(*(node.spread(shape) for node in nodes)), dtype)
+
+
+def numpy_type(dtype: Any) -> NumpyType:
+    try:
+        return np.dtype(dtype)  # type: ignore[no-any-return]
+    except TypeError:
+        raise DTypeError(f"dtype must be one that NumPy knows, got {dtype!r}") from None
 
 
 def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
@@ -162,16 +195,23 @@ def _astype(x: Any, dtype: Any, *, copy: bool = True) -> Any:
 @bind(_astype, np.astype)
 def astype(x: Any, dtype: Any, *, copy: bool = True) -> Tensor:
     """An explicit cast: the one op that rounds."""
-    node, target = as_node(x, "astype"), as_dtype(dtype)
-    if target != node.dtype:
-        return Tensor(ops.cast(node, dtype=target))
-    return _copy_of(node) if copy or not isinstance(x, Tensor) else x
+    node, target = as_node(x, "astype"), numpy_type(dtype)
+    source = result_type(np.copy, x)
+    if is_integer(target) and not np.can_cast(source, target):
+        raise refused(
+            f"astype: dtype must be one of bool and the floats for {source}, got {target}"
+        )
+    if target == source and not copy and isinstance(x, Tensor):
+        return x if (stored := rounded(node)) is node else x.view(stored)
+    if held_as(target) == node.dtype:
+        return _copy_of(rounded(node), target)
+    return typed(ops.cast(node, dtype=held_as(target)), target)
 
 
 def _filled_like(value: float) -> Function:
     def traced(a: Any, dtype: Any = None) -> Tensor:
-        node = as_node(a, "a")
-        return Tensor(constant(value, as_dtype(dtype or node.dtype)).spread(node.shape))
+        dtype = result_type(np.copy, a) if dtype is None else numpy_type(dtype)
+        return typed(constant(value, held_as(dtype)).spread(as_node(a, "a").shape), dtype)
 
     return traced
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from normc.tracing.dtypes import result_type, typed
 from normc.tracing.functions.binding import bind
 from normc.tracing.operands import (
     as_node,
@@ -83,8 +84,10 @@ def _squeeze(a: Tensor, axis: Any = None) -> Any:
 
 
 @bind(np.broadcast_to)
-def _broadcast_to(array: Any, shape: Any) -> Tensor:
-    source = array if isinstance(array, Tensor) else Tensor(as_node(array, "broadcast_to: array"))
+def _broadcast_to(array: Any, shape: Any) -> Any:
+    source = array
+    if not isinstance(array, Tensor):
+        source = typed(as_node(array, "broadcast_to: array"), result_type(np.copy, array))
     return source.view(source.node.spread(Shape(_listed(shape))))
 
 
