@@ -37,6 +37,8 @@ def normc(tmp_path, monkeypatch, capsys):
     Path("mine.py").write_text(
         "def pair(x):\n    h = x + 1\n    return h, h * h\ndef bad(x):\n    return y\n"
     )
+    Path("broken.py").write_text("def rms_norm(x:\n")
+    Path("quits.py").write_text("import sys\nsys.exit()\n")
     Path("bad.ir").write_text("normc 1\ngraph f(x: f33[2])")
 
     def run(command, status=0):
@@ -75,6 +77,14 @@ def test_check_and_bench(normc):
     assert "agrees" in normc(f"check layer_norm {TYPES}")
     assert "on 1 case" in normc("check layer_norm data.npz")
     assert "x[7, 8]" in normc(f"bench layer_norm {TYPES} --size N=7")
+
+
+def test_check_an_edited_file(normc):
+    normc(f"emit layer_norm {TYPES} --vjp -o ln.py")
+    assert "agrees" in normc(f"check layer_norm {TYPES} --vjp --file ln.py")
+    normc(f"emit layer_norm {TYPES} eps=1e-3 -o ln.py")
+    assert "DISAGREES" in normc(f"check layer_norm {TYPES} --file ln.py", status=1)
+    assert "on 1 case" in normc("check layer_norm data.npz eps=1e-3 --file ln.py")
 
 
 def test_run(normc):
@@ -116,6 +126,12 @@ def test_run(normc):
         ("run rms_norm x=data.npz:z -o y.npy", "it has x, gamma"),
         ("run rms_norm x=f32[8] -o y.npy", "needs an array for x"),
         ("run mine.py:pair x=x.npy -o y.npy", "must end in .npz"),
+        ("check rms_norm x=f32[8] --file absent.py", "'absent.py', which is no file"),
+        ("check rms_norm x=f32[8] --file broken.py", "SyntaxError"),
+        ("check rms_norm x=f32[8] --file x.npy", "cannot load x.npy"),
+        ("check rms_norm x=f32[8] --file quits.py", "quits.py:2: SystemExit"),
+        ("check rms_norm x=f32[8] --file mine.py", "must define the function rms_norm"),
+        ("check rms_norm x=f32[8] --file mine.py --target native", "got --target native"),
         ("bench rms_norm x=f32[N,8] --size M=2", "among ['N']"),
     ],
 )

@@ -15,6 +15,7 @@ from normc_ir.passes.patterns import behind_views
 
 _TRIALS = 40
 _UNITS = 8  # of rounding error that each op of a kernel may make
+_SHORTEST_LINE = 8  # fewer elements say little about a scale
 
 
 def _last_place(values: Array, dtype: DType) -> Array:
@@ -24,19 +25,35 @@ def _last_place(values: Array, dtype: DType) -> Array:
     return np.asarray(np.ldexp(1.0, exponent - dtype.precision))
 
 
-def tolerance(reference: Array, dtype: DType) -> Array:
+def own_scale(reference: Array) -> Array:
+    """The usual size of the values around each element, at most 1.
+
+    It is the least of the mean magnitudes of the whole output and of each line through the element,
+    so that large rows or columns excuse nothing in small ones.
+    """
+    sizes = np.where(np.isfinite(reference), np.abs(reference), 0)
+    scale = np.minimum(sizes.mean(), 1)
+    for axis, length in enumerate(sizes.shape):
+        if length >= _SHORTEST_LINE:
+            scale = np.minimum(scale, sizes.mean(axis, keepdims=True))
+    return np.asarray(scale)
+
+
+def tolerance(reference: Array, dtype: DType, scale: Array | float = 1) -> Array:
     """The error that the accuracy contract allows in a norm of an input."""
-    allowed: Array = (1e-12 if dtype == f64 else 1e-5) * (1 + np.abs(reference))
+    relative, underflow = (1e-12, 2.0**-1022) if dtype == f64 else (1e-5, 2.0**-126)
+    allowed: Array = relative * (scale + np.abs(reference)) + underflow
     return allowed + _last_place(reference, dtype) if 0 < dtype.precision < 24 else allowed
 
 
 def distance(got: Array, expected: Array) -> Array:
     """NaN matches NaN or an infinity: which of them a formula gives depends on its grouping."""
     got, expected = np.asarray(got, np.float64), np.asarray(expected, np.float64)
+    gap = np.asarray(np.abs(got - expected))
+    if np.isfinite(gap).all():
+        return gap
     neither_finite = ~np.isfinite(got) & ~np.isfinite(expected) & (got != -expected)
-    return np.where(
-        neither_finite, 0, np.nan_to_num(np.abs(got - expected), nan=np.inf, posinf=np.inf)
-    )
+    return np.where(neither_finite, 0, np.where(np.isnan(gap), np.inf, gap))
 
 
 def _is_comparison(node: Node) -> bool:
@@ -70,7 +87,7 @@ class _Rounding:
             return value
         if node.inputs:
             self.rounded.add(node)
-        if is_exact:
+        if is_exact or node.op is ops.cast:  # a cast tips only where its disturbed operand does
             return value
         size = self.size(node, operands, value)
         noise = self.signs(value) * self.rng.uniform(0.5, 1, value.shape) * size
@@ -86,9 +103,6 @@ class _Rounding:
         return np.asarray(self.rng.choice([-1.0, 1.0], () if self.coherent else value.shape))
 
     def size(self, node: Node, operands: list[Array], value: Array) -> Array:
-        if node.op is ops.cast:
-            is_rounded_twice = node.inputs[0].inputs and node.inputs[0].dtype.is_float
-            return _last_place(value, node.dtype) * bool(is_rounded_twice)
         size: Array = np.abs(value)
         if not operands or node.op is ops.retype:
             size = size * (value != value.astype(self.work.dtype))
@@ -133,5 +147,5 @@ def conditioning(
         )
         for spread, value, reference in zip(spreads, disturbed, exact, strict=True):
             np.maximum(spread, 2 * distance(value, reference), out=spread)
-        if (trial + 1) % 10 == 0:
+        if trial == 1 or (trial + 1) % 10 == 0:
             yield spreads

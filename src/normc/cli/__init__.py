@@ -63,9 +63,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     forms.add_argument("--loops", action="store_true", help="what becomes machine code")
     forms.add_argument("--dot", action="store_true", help="a Graphviz drawing")
     command("emit", commands.emit)
-    command("check", commands.check).add_argument(
-        "--seed", type=commands.natural, default=0, help="default: 0"
-    )
+    check = command("check", commands.check)
+    check.add_argument("--file", help="a file from `emit`, perhaps edited, to run and check")
+    check.add_argument("--seed", type=commands.natural, default=0, help="default: 0")
     command("run", commands.run).add_argument(
         "-o", "--output", metavar="FILE", required=True, help=".npy, or .npz for several outputs"
     )

@@ -121,10 +121,13 @@ def emit(options: argparse.Namespace) -> int:
 
 
 def check(options: argparse.Namespace) -> int:
-    """Compare the kernel with the interpreter, on given arrays or on seeded ones."""
+    """Compare the kernel or a saved file with the interpreter, on given or seeded arrays."""
+    if options.file is not None and options.target != "numpy":
+        raise ArgumentError(f"--file is checked as it is, got --target {options.target} as well")
     program = _program(options)
     arrays = program.arrays() if program.given else []
-    report = compare.check(compile_graph(program.graph, options.target), *arrays, seed=options.seed)
+    kernel = compile_graph(program.graph, options.target) if options.file is None else options.file
+    report = compare.check(kernel, *arrays, against=program.graph, seed=options.seed)
     print(report)
     return 0 if report.ok else 1
 
