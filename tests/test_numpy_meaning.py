@@ -17,15 +17,17 @@ DTYPES = [
 NUMBERS = "2", "3", "0.5", "0.1", "1.5", "True", "a.shape[0]", "(a.shape[0] - 1)"
 UNARY = """
 -{}; abs({}); np.square({}); np.sqrt(abs({})); np.tanh({}); np.sign({}); np.exp(np.minimum({}, 2))
-{}.sum(0); {}.mean(-1, keepdims=True); {}.max(); {}.min(0); {}.var(0, ddof=np.int64(1)); {}.std()
-{}.sum(dtype=bool); {}.sum(0, dtype=np.float32); {}.mean(dtype=np.float64); {}.any(0); {}.all()
+{}[None].sum(-1); {}.mean(-1, keepdims=True); {}.max(); {}[None].min(-1); {}.std()
+{}.var(0, ddof=np.int64(1)); {}[None].any(-1); {}.all()
+{}.sum(dtype=bool); {}[None].sum(-1, dtype=np.float32); {}.mean(dtype=np.float64)
 np.linalg.norm({}, 1, -1); np.linalg.norm({}); {}.astype(np.float32); {}.astype(np.float16)
 {}.astype(bool); np.ones_like({}); np.copy({}); {} ** 2; np.fabs({}); np.isfinite({}); {}[None].T.T
 np.sum({}, where=b > 1); np.clip({}, 1, None); np.logical_not({}); nc.sigmoid({}); +{}
 """
 BINARY = """
 {} + {}; {} - {}; {} * {}; {} / (abs({}) + 1); np.maximum({}, {}); np.minimum({}, {})
-np.where(a > 1, {}, {}); np.clip({}, {}, 3); np.logical_and({}, {}); np.ones((4, 1)) * {} @ (b * {}).T
+np.where(a > 1, {}, {}); np.clip({}, {}, 3); np.logical_and({}, {})
+np.ones((4, 1)) * {} @ (b * {}).T
 """
 COMPARISONS = "{} < {}", "{} <= {}", "{} == {}", "np.maximum({}, 0.1) == {}"
 

@@ -70,9 +70,9 @@ class C(dict): __missing__ = lambda s, k: e|c = C(); e = 2; f = lambda x: x * c[
 class C: g = lambda s, x: x * s.e|c = C(); c.e = 2; f = c.g -- c.e = 3
 class C: g = lambda s, x: x|c = C(); f = lambda x: c.g(x) -- C.g = lambda s, x: -x
 class C: g = classmethod(lambda k, x: x * k.e)|C.e = 2; f = lambda x: C.g(x) -- C.e = 3
-class C: g = lambda s, x: x * s.e|class D(C): g = lambda s, x: super().g(x)|d = D(); d.e = 2; f = d.g -- d.e = 3
+class C: g = lambda s, x: x * e|class D(C): g = lambda s, x: super().g(x)|e = 2; f = D().g -- e = 3
 class C(nc.layers.RMSNorm): pass|n = C(4); f = lambda x: n(x) -- n.weight[1] = 3
-@dataclasses.dataclass|class C: e: float|c = C(2); g = lambda c: c.e; f = lambda x: x * g(c) -- c.e = 3
+@dataclasses.dataclass|class C: e: float|c = C(2); f = lambda x: x * [c][0].e -- c.e = 3
 class C(typing.NamedTuple): e: list|c = C([2]); f = lambda x: x * c.e[0] -- c.e[0] = 3
 class C(enum.Enum): A = 1; B = 2|c = C.A; f = lambda x: x if c is C.A else -x -- c = C.B
 """
@@ -89,7 +89,7 @@ c = 2; f = lambda x: x * eval("c") -- c = 3
 c = 2; g = functools.cache(lambda: c); f = lambda x: x * g() -- c = 3; g.cache_clear()
 c = 2; g = np.vectorize(lambda t: t * c); f = lambda x: x * g(1.0) -- c = 3
 c = 2; g = np.frompyfunc(lambda t: t * c, 1, 1); f = lambda x: x * g(1.0) -- c = 3
-os.environ["NORMC_TEST"] = "2"; f = lambda x: x * int(os.environ["NORMC_TEST"]) -- os.environ["NORMC_TEST"] = "3"
+os.environ["SCALE"] = "2"; f = lambda x: x * int(os.environ["SCALE"]) -- os.environ["SCALE"] = "3"
 path.write_text("2"); f = lambda x: x * int(path.read_text()) -- path.write_text("3")
 p = str(path); np.savetxt(p, [2]); f = lambda x: x * np.loadtxt(p) -- np.savetxt(p, [3])
 """
@@ -98,12 +98,12 @@ ADVANCING = """
 r = np.random.default_rng(0); f = lambda x: x + r.random() + r.random(x.shape)
 np.random.seed(0); f = lambda x: x + np.random.rand()
 random.seed(0); f = lambda x: x + random.random()
-c = itertools.count(); f = lambda x: x + next(c) + len(x)
-c = list(range(9)); f = lambda x: x + c.pop() + len(x)
-c = 0|def f(x): global c; c += 1; return x * c * len(x)
-c = types.SimpleNamespace(n=0)|def f(x): c.n += 1; return x * c.n * len(x)
+c = itertools.count(4); f = lambda x: x + next(c) + len(x)
+c = list(range(20)); f = lambda x: x + c.pop() + len(x)
+c = 4|def f(x): global c; c += 1; return x * c * len(x)
+c = types.SimpleNamespace(n=4)|def f(x): c.n += 1; return x * c.n * len(x)
 c = np.zeros(1)|def f(x): c[0] += 1; return x * c * len(x)
-c = []|def f(x): c.append(0); return x * len(c) * len(x)
+c = [0] * 4|def f(x): c.append(0); return x * len(c) * len(x)
 """
 
 
@@ -125,7 +125,7 @@ def compiled(monkeypatch):
 
 @pytest.mark.parametrize("entry", (VISIBLE + HIDDEN.lstrip()).strip().splitlines())
 def test_a_change_is_seen(entry, monkeypatch, tmp_path):
-    monkeypatch.setenv("NORMC_TEST", "")
+    monkeypatch.setenv("SCALE", "")
     source, change = entry.split(" -- ")
     names, traced = (
         defined(source, path=tmp_path / "c"),
@@ -184,7 +184,7 @@ def softmax(x, mask=0):
     [
         softmax,
         lambda x: softmax(x / math.sqrt(x.shape[-1]), -np.arange(x.shape[-1], dtype=x.dtype)),
-        lambda x: softmax(x.reshape(2, -1)),
+        lambda x: softmax(x.reshape(x.shape[0], -1)),
         lambda x: x + 1e3 - (x + 1e3).sum(-1, keepdims=True) / x.shape[-1] > 1e3,
     ],
 )
@@ -213,7 +213,8 @@ def test_a_changing_float_becomes_an_input(dtype, compiled, target):
     x = numbers.astype(dtype)
     for c in numbers.tolist():
         expected = np.where(x == c, 9, x.astype(float) * (1 - c))
-        assert (got := jitted(x, c)).dtype == dtype
+        got = jitted(x, c)
+        assert got.dtype == dtype
         assert_accurate(got, expected)
     assert len(compiled) <= 3
     assert_accurate(jitted.kernel(x, c)(x), expected)

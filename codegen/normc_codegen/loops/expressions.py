@@ -64,10 +64,12 @@ class Opcode(enum.Enum):
     log = "log"
     tanh = "tanh"
     power = "power"
+    multiply_or_zero = "multiply_or_zero"
+    divide_or_zero = "divide_or_zero"
     library_power = "pow"  # the C library's, a lane at a time
     convert = "convert"  # the nearest number of another type
     bits = "bits"  # the same bits as another type
-    narrow = "narrow"  # f32 to f16 by the processor, which may raise a flag
+    narrow = "narrow"  # f32 to f16 by the processor
     spread = "spread"  # a number in every lane
     first_lanes = "first_lanes"  # true in as many lanes as its argument says
     low_half = "low_half"  # of the lanes
@@ -170,7 +172,7 @@ class Element(Expr):
     """A place in a buffer, to read or to store to. Its lanes follow `index` along one dimension.
 
     If only `live` of the lanes exist, a store skips the others. A read repeats the first lane in
-    them, so that they raise no floating-point flag of their own.
+    them, so that they change no maximum and take no slow path of their own.
     """
 
     buffer: Buffer

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence, Set
 
 import attrs
 
+from normc_codegen.loops.attempts import Work
 from normc_codegen.loops.blocks import Grid, Symbols, cut_into_blocks
 from normc_codegen.loops.expressions import (
     Buffer,
@@ -18,11 +19,9 @@ from normc_codegen.loops.expressions import (
 )
 from normc_codegen.loops.moments import Statistics, end_round, move_pivots
 from normc_codegen.loops.nests import Nest, Place, Scope, copy, fill
-from normc_codegen.loops.stages import Staging
 from normc_codegen.loops.statements import (
     Accumulate,
     Allocate,
-    Attempt,
     Fail,
     Failure,
     For,
@@ -32,7 +31,6 @@ from normc_codegen.loops.statements import (
     Statement,
     Store,
 )
-from normc_codegen.loops.sweeps import Block, BlockWriter
 from normc_codegen.schedule.axes import Axis, among, volume, without
 from normc_codegen.schedule.plan import Pass, Schedule, Settling, Write
 from normc_codegen.schedule.storage import Role, Storage, View
@@ -117,17 +115,7 @@ class _Lowering:
         for write in pass_.accumulations:
             places[write.view], merge = self.parts(write, places[write.view], grid, numbers)
             merges.append(merge)
-        block = Block(
-            Staging(pass_, self.schedule.work), scope, places, self.fused, self.schedule.names
-        )
-        work = BlockWriter(block, self.work).body()
-        if self.work is not Type.f64:
-            failure = (Fail(Failure.OUT_OF_RANGE),)
-            work = (
-                Attempt(
-                    work, BlockWriter(block, Type.f64).body() if self.has_fallback else failure
-                ),
-            )
+        work = Work(self.schedule, pass_, scope, places, self.fused).body(self.has_fallback)
         return [Parallel((*body, *work), number, grid.size), *merges]
 
     def parts(
@@ -187,7 +175,7 @@ def lower(
 
     `fused` has the `fused_products` of the whole plan, of which these passes may be a part.
     An `overwritten` input may be the same memory as an output. Without a fallback, the program is
-    half the size, and fails where it would have redone a block in float64.
+    half the size, and fails where it would have redone some rows.
     """
     lowering = _Lowering(schedule, arrays, fused, overwritten, has_fallback)
     lowering.check_eps()

@@ -14,6 +14,7 @@ from normc_codegen import machine
 from normc_codegen.schedule.axes import Axes, among, estimate, is_at_most, union, volume, without
 from normc_codegen.schedule.plan import Pass, Write
 from normc_codegen.schedule.values import (
+    Apply,
     Load,
     Moments,
     Reduction,
@@ -45,12 +46,12 @@ def fused_products(passes: Iterable[Pass]) -> set[Value]:
 
     No other reader may see such a product, in any pass: z - min(z) could then be negative.
     """
-    written = [write.value for pass_ in passes for write in pass_.writes]
+    written = [x for p in passes for x in (*(write.value for write in p.writes), *p.verdicts)]
     values = walk(written)
     reads = Counter([*written, *(x for value in values for x in value.inputs)])
     fused = set()
     for value in values:
-        if applies(value, ops.add, ops.subtract):
+        if isinstance(value, Apply) and value.op in (ops.add, ops.subtract) and value.may_fuse:
             products = (x for x in value.inputs if applies(x, ops.multiply) and reads[x] == 1)
             fused.update([x for x in products if x.axes == value.axes][-1:])
     return fused

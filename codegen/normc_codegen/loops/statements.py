@@ -24,7 +24,7 @@ class Kind(enum.Enum):
 class Failure(enum.IntEnum):
     """Why a program stopped. It returns 0 if it did not."""
 
-    OUT_OF_RANGE = 1  # an attempt left float32's range, and has no fallback
+    IN_DOUBT = 1  # an attempt needs a fallback that the program was built without
     NO_MEMORY = 2
     BAD_EPS = 4
 
@@ -119,9 +119,10 @@ class Parallel(Compound):
 
 @attrs.frozen(eq=False)
 class Attempt(Compound):
-    """Runs its body, and then the fallback if some step overflowed or underflowed."""
+    """Runs its body, and then the fallback if that left it `in_doubt`. Each has its own scratch."""
 
     fallback: Body
+    in_doubt: Expr
 
 
 @attrs.frozen(eq=False)

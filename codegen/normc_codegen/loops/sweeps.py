@@ -1,6 +1,8 @@
 """Write the work of one block: loops over its rows, and a sweep for each stage."""
 
-from collections.abc import Mapping, Set
+import functools
+import operator
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 import attrs
 
@@ -39,6 +41,7 @@ from normc_codegen.schedule.values import (
     Statistic,
     Total,
     Value,
+    ldexp,
     word_for,
 )
 from normc_codegen.schedule.variance import ROUNDS
@@ -47,7 +50,8 @@ from normc_ir.core.node import OPS
 from normc_ir.ops.composites import correct
 
 # An elementwise op of the graph is the opcode of the same name.
-OPCODES = {OPS[code.name]: code for code in Opcode if code.name in OPS} | {correct: Opcode.subtract}
+OPCODES = {OPS[code.name]: code for code in Opcode if code.name in OPS}
+OPCODES |= {correct: Opcode.subtract, ldexp: Opcode.ldexp}
 
 
 @attrs.frozen
@@ -59,6 +63,13 @@ class Block:
     places: Mapping[View, Place]  # that of an accumulated view is the block's own part
     fused: Set[Value]
     names: Mapping[Value, str]
+    verdicts: Sequence[Place] = ()  # of an earlier attempt, whose sure results must stay
+
+
+def sure_at(scope: Scope, verdicts: Iterable[Place]) -> Expr:
+    """Whether all the verdicts hold at the place where the loops stand."""
+    found: list[Expr] = list(map(scope.at, verdicts))
+    return functools.reduce(operator.and_, found) if found else Const(Type.bool, 1, True)
 
 
 class BlockWriter:
@@ -93,7 +104,11 @@ class BlockWriter:
             if axis is staging.rows[-1]:
                 kind = Kind.LANES if staging.rows_are_lanes else Kind.ROWS
             inside = attrs.evolve(scope.inside(axis), vectorizes=kind is not Kind.LANES)
-            body.append(inside.loop(axis, self.rows(inside, depth + 1), kind))
+            work, verdicts = self.rows(inside, depth + 1), self.block.verdicts
+            is_by_row = verdicts and not any(inside.unbound(x.axes) for x in verdicts)
+            if is_by_row and kind is Kind.ROWS and not staging.pass_.accumulations:
+                work, kind = [If(tuple(work), ~sure_at(inside, verdicts))], Kind.PLAIN
+            body.append(inside.loop(axis, work, kind))
         return body
 
     def stage(self, scope: Scope, stage: Stage, body: list[Statement]) -> None:
@@ -155,8 +170,15 @@ class _SweepWriter:
             self.reduce(reduction)
         for write in self.stage.writes:
             if not write.accumulates:
-                nest.store(writer.block.places[write.view], self.computed[write.value])
+                self.store(writer.block.places[write.view], self.computed[write.value])
         return [*self.before, nest.sweep(), *self.after]
+
+    def store(self, place: Place, value: Expr) -> None:
+        if verdicts := self.writer.block.verdicts:
+            own = (x for x in verdicts if not without(x.axes, place.axes))
+            earlier = self.nest.at(place).to(value.type)
+            value = where(sure_at(self.nest.scope, own), earlier, value)
+        self.nest.store(place, value)
 
     def axes(self, axes: Axes) -> Axes:
         """What has one of the joined axes is given the other too."""

@@ -113,7 +113,7 @@ class _Printer:
             else:
                 self.lines.append("  " * depth + self.simple(statement))
             if isinstance(statement, Attempt):
-                self.nested("out of range", statement.fallback, depth, known)
+                self.nested("in doubt", statement.fallback, depth, known)
 
 
 def to_text(program: Program) -> str:

@@ -47,6 +47,7 @@ _EXPRESSION_FIELDS: dict[type, tuple[str, ...]] = {
     For: ("start", "stop", "step"),
     If: ("condition",),
     Parallel: ("count",),
+    Attempt: ("in_doubt",),
 }
 
 

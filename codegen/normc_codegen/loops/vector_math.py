@@ -19,7 +19,7 @@ from normc_codegen.loops.expressions import (
     where,
 )
 
-# Below this, exp is 0 even in float64. Such a 0 raises no flag, so a mask causes no redo.
+# Below this, exp is 0 even in float64. Making that 0 outright spares a mask the slow path.
 _EXP_VANISHES = -746
 _EXPM1_SERIES = [1 / math.factorial(k) for k in range(1, 14)]
 _EXP_FITTED = [1, 1, 0.499999934, 0.166665201, 0.0416683943, 0.00836878062, 0.00138144648]
@@ -180,12 +180,7 @@ def _power(x: Expr, y: Expr) -> Expr:
     return where(is_complex, math.nan, where(is_whole & ~is_even, _copysign(size, x), size))
 
 
-# Half precision. A result too small for it must raise no flag, or float32 would seem to underflow.
-
-
-def _as_float16_would_round(x: Expr) -> Expr:
-    """Below float16's normal numbers, the nearest of its evenly spaced ones."""
-    return where(abs(x) < 2.0**-14, _copysign((x + 0.75) - 0.75, x), x)
+# Half precision
 
 
 def _rounded_to_odd(x: Expr) -> Expr:
@@ -234,7 +229,7 @@ def conversion(x: Expr, type: Type, has_float16: bool) -> Expr | None:
         case Type.f16, _ if not has_float16:
             return _from_float16(x)
         case _, Type.f16 if has_float16:
-            return Op(type, x.lanes, Opcode.narrow, (_as_float16_would_round(x),))
+            return Op(type, x.lanes, Opcode.narrow, (x,))
         case _, Type.f16:
             return _to_float16(x)
     return None
@@ -252,4 +247,6 @@ RULES: dict[Opcode, Callable[..., Expr]] = {
     Opcode.tanh: _tanh,
     Opcode.log: _log,
     Opcode.power: _power,
+    Opcode.multiply_or_zero: lambda a, b: where(equal(a, 0) | equal(b, 0), 0, a * b),
+    Opcode.divide_or_zero: lambda a, b: where(equal(a, 0) | equal(abs(b), math.inf), 0, a / b),
 }

@@ -61,6 +61,7 @@ class Builder:
     def __init__(self, large_spaces: Collection[Axes], nonempty: Collection[Dim]) -> None:
         self._large_spaces = set(large_spaces)
         self._nonempty = nonempty
+        self.absorbs = False  # whether the products made now are those of a derivative
         self._values: dict[object, Value] = {}
         self._age: dict[Value, int] = {}
         self._factors: dict[Value, list[Factor]] = {}
@@ -109,7 +110,8 @@ class Builder:
             return self.literal(float(np.array(x.number).astype(dtype.dtype)))
 
     def total(self, merge: Merge, over: Axes, *inputs: Value) -> Value:
-        return self._unique(Total(inputs, without(_union_of(inputs), over), f64, over, merge))
+        axes, absorbs = without(_union_of(inputs), over), self.absorbs and len(inputs) == 2
+        return self._unique(Total(inputs, axes, f64, over, merge, absorbs))
 
     def moments(self, x: Value, over: Axes) -> Value:
         return self._unique(Moments((x,), without(x.axes, over), f64, over))
@@ -121,10 +123,17 @@ class Builder:
         return self._unique(Center((*moments.inputs, moments), moments.space, f64))
 
     def matmul(self, *operands: Value) -> Value:
-        return self._unique(Matmul(operands, _union_of(operands), f64))
+        return self._unique(Matmul(operands, _union_of(operands), f64, self.absorbs))
 
     def with_inputs(self, value: Value, inputs: Sequence[Value]) -> Value:
         return self._unique(attrs.evolve(value, inputs=tuple(inputs)))
+
+    def unfused(self, value: Value) -> Value:
+        is_applied = isinstance(value, Apply)
+        return self._unique(attrs.evolve(value, may_fuse=False)) if is_applied else value  # type: ignore[misc]
+
+    def is_large(self, axes: Axes) -> bool:
+        return axes in self._large_spaces
 
     # Products
 
@@ -164,6 +173,11 @@ class Builder:
         for value, divides in pending:
             if value is self.literal(-1.0):
                 result = self.apply(ops.negative, result)
+            elif self.absorbs and not any(
+                0 < abs(number_of(x) or 0) < math.inf for x in (result, value)
+            ):
+                op = ops.divide_or_zero if divides else ops.multiply_or_zero
+                result = self.apply(op, result, value)
             else:
                 result = self.apply(ops.divide if divides else ops.multiply, result, value)
         if factors[1:] and result.axes not in self._large_spaces:

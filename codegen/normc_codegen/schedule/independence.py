@@ -20,7 +20,7 @@ def _is_independent(symbol: str, placed: list[Placed], outputs: list[Placed]) ->
             reduced = (node.inputs[0].shape[axis] for axis in node.params["axes"])
             if any(symbol in symbols_of(dim) for dim in reduced):
                 return False
-        if value.reloaded or node.op is ops.matmul:  # it goes through memory, and gets new axes
+        if value.reloaded or node.op.family is Family.MATMUL:  # it gets new axes in memory
             if any(symbol in symbols_of(x.node.shape.size) for x in value.inputs):
                 return False
         elif value in outputs or node.op is ops.input_:

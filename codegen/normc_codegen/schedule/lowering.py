@@ -8,6 +8,7 @@ from itertools import repeat
 import attrs
 
 from normc_codegen.schedule.algebra import Builder, Factor
+from normc_codegen.schedule.as_written import cancelling_products, true_divisions
 from normc_codegen.schedule.axes import (
     Axes,
     Axis,
@@ -19,6 +20,8 @@ from normc_codegen.schedule.axes import (
     union,
     volume,
 )
+from normc_codegen.schedule.cancellation import Cancellation, Offset
+from normc_codegen.schedule.doubts import Probe
 from normc_codegen.schedule.placement import (
     Placed,
     Unknown,
@@ -56,7 +59,10 @@ from normc_ir.passes.simplify import open_composites, optimize
 
 _MOMENTS = (center, variance, mean_residual)
 _IDENTITIES = (ops.retype, ops.stop_gradient, ops.checked_eps)
-_ABSORB_PRODUCTS = (ops.multiply, ops.divide, ops.square, ops.negative, ops.sum_, ops.mean)
+_QUOTIENTS = (ops.divide, ops.divide_or_zero)
+_PRODUCTS = (ops.multiply, ops.multiply_or_zero, *_QUOTIENTS)
+_DISSOLVE_PRODUCTS = (*_PRODUCTS, ops.square, ops.negative, ops.sum_, ops.mean)
+_SECOND_ORDER = 2.0**-20  # how much less the square of a rounding error counts than the error
 
 
 @attrs.frozen
@@ -69,6 +75,7 @@ class Lowered:
     writes: list[Write]
     names: dict[Value, str]
     work: DType
+    probes: list[Probe]
 
 
 def _is_transparent(placed: Placed) -> bool:
@@ -84,7 +91,7 @@ def _is_reduction(placed: Placed) -> bool:
 
 
 def _is_matmul(placed: Placed) -> bool:
-    return not placed.reloaded and placed.node.op is ops.matmul
+    return not placed.reloaded and placed.node.op.family is Family.MATMUL
 
 
 def _needs_float64(graph: Graph, values: list[Value]) -> bool:
@@ -159,6 +166,9 @@ class _Lowering:
         self.values: dict[Placed, Value] = {}
         self.centerings = {p: found for p in self.order if (found := self.centering(p))}
         self.centered = set(self.centerings.values())
+        self.cancellation = Cancellation(self.order, self.results, self.centerings)
+        self.as_written = true_divisions(self.order)
+        self.as_written |= cancelling_products(self.order, self.cancellation.sites)
 
     def arrange(self, products: list[Placed]) -> tuple[tuple[Storage, ...], dict[Unknown, Axis]]:
         """The outputs, and the final axes.
@@ -256,16 +266,22 @@ class _Lowering:
             if not _is_transparent(placed):
                 operands = {self.source[operand] for operand in placed.inputs}
                 uses.update(operands)
-                if placed.node.op not in _ABSORB_PRODUCTS:
+                if placed.node.op not in _DISSOLVE_PRODUCTS or placed in self.as_written:
                     computed |= operands
         names: dict[Value, str] = {}
+        absorbing: set[Placed] = set()  # a derivative's products, and what may take them apart
         for placed in self.order:
+            takes_apart = placed.node.op in _DISSOLVE_PRODUCTS or _is_transparent(placed)
+            if placed.node.op in ops.ABSORBING or (takes_apart and absorbing & {*placed.inputs}):
+                absorbing.add(placed)
+            self.build.absorbs = placed in absorbing
             value = self.values[placed] = self.lower(placed)
             if self.source[placed] not in computed:
                 self.build.allow_dissolving(value, shared=uses[self.source[placed]] > 1)
             if placed.node.name:
                 names.setdefault(value, placed.node.name)
 
+        self.build.absorbs = False
         writes = list(self.spills.values())
         for placed, output in zip(self.results, self.outputs, strict=True):
             value = self.values[placed]
@@ -275,7 +291,29 @@ class _Lowering:
                 writes.append(Write(self.view(output, placed), value))
         wide = _needs_float64(self.graph, walk(write.value for write in writes))
         inputs = tuple(self.storage[node] for node in self.graph.inputs)
-        return Lowered(self.build, inputs, self.outputs, writes, names, f64 if wide else f32)
+        probes = [] if wide else [*dict.fromkeys(map(self.probe, self.cancellation.tested))]
+        return Lowered(
+            self.build, inputs, self.outputs, writes, names, f64 if wide else f32, probes
+        )
+
+    def probe(self, offset: Offset) -> Probe:
+        """Factors that would make it large, such as the data or a weight, count as ordinary."""
+        build, pending, factors = self.build, list(offset.factors[::-1]), list[Factor]()
+        for _ in range(64):  # a product of products may have very many
+            if not pending:
+                break
+            placed, divides = pending.pop()
+            placed, value = self.source[placed], self.values[placed]
+            if not build.is_large(union(value.axes, *(x.value.axes for x in factors))):
+                factors.append(Factor(value, divides))
+            elif placed.node.op in _PRODUCTS and not placed.reloaded:
+                first, second = placed.inputs
+                pending += (first, divides), (second, divides != (placed.node.op in _QUOTIENTS))
+        sums = (placed for placed in offset.summed if placed.node.op is ops.sum_)
+        factors += (Factor(build.size(volume(self.reduced(placed)))) for placed in sums)
+        factors += [Factor(build.literal(_SECOND_ORDER))] * offset.is_squared
+        assert offset.site
+        return Probe(build.product(factors), self.values[offset.site])
 
     def leaf(self, node: Node) -> Storage:
         if node not in self.storage:
@@ -317,7 +355,11 @@ class _Lowering:
             return self.moment(node, *self.averaged(placed))
         if _is_reduction(placed):
             return self.reduction(placed, inputs[0])
-        return self.elementwise(node, inputs)
+        if placed in self.as_written:
+            square = node.op is ops.square
+            return build.apply(ops.multiply if square else node.op, *inputs * (1 + square))
+        value = self.elementwise(node, inputs)
+        return build.unfused(value) if placed in self.cancellation.sites else value
 
     def moment(self, node: Node, of: Placed, axes: Axes) -> Value:
         x, build = self.values[of], self.build
@@ -359,8 +401,8 @@ class _Lowering:
         if op is ops.square or exponent in (-4, -3, -2, -1, 2, 3, 4):
             exponent = exponent or 2
             return build.product([Factor(x, exponent < 0)] * int(abs(exponent)))
-        if op in (ops.multiply, ops.divide):
-            return build.product([Factor(x), Factor(inputs[1], op is ops.divide)])
+        if op in _PRODUCTS:
+            return build.product([Factor(x), Factor(inputs[1], op in _QUOTIENTS)])
         if op is ops.negative:
             return build.product([Factor(x), Factor(build.literal(-1.0))])
         if op is ops.clip:

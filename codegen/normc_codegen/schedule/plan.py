@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 
 import attrs
@@ -65,6 +65,19 @@ class Settling:
     axes: Axes
 
 
+@attrs.frozen(eq=False)
+class Care:
+    """When and how a block is done again, as `doubts.py` states.
+
+    A result stands where all the `verdicts` that have no other axes are true. A block's part of a
+    sum stands if the verdicts allow, it is finite, and, if it is `delicate`, it is not tiny.
+    """
+
+    verdicts: tuple[Value, ...]
+    delicate: frozenset[Storage]
+    writes: tuple[Write, ...] | None  # those of the careful form, if more than its type differs
+
+
 @attrs.frozen(eq=False, slots=False)
 class Pass:
     """One trip over memory, in blocks along the `cut` axes. Every other axis stays whole."""
@@ -72,13 +85,23 @@ class Pass:
     cut: Axes
     writes: tuple[Write, ...]
     settling: Settling | None = None
+    care: Care | None = None
+    is_wide: bool = False  # it works in float64 from the start
 
     def __str__(self) -> str:
         return "\n".join(_pass_lines(self))
 
     @cached_property
     def values(self) -> list[Value]:
-        return walk(write.value for write in self.writes)
+        return walk([*(write.value for write in self.writes), *self.verdicts])
+
+    @property
+    def verdicts(self) -> tuple[Value, ...]:
+        return self.care.verdicts if self.care else ()
+
+    @property
+    def careful(self) -> Pass:
+        return Pass(self.cut, (self.care and self.care.writes) or self.writes)
 
     @property
     def loads(self) -> list[View]:
@@ -202,6 +225,9 @@ class Schedule:
     outputs: tuple[Storage, ...]
     plans: tuple[Plan, ...]
     names: dict[Value, str]  # hints
+    # In float64, what starts again if a block is in doubt. Ordinary rows get the same bits from it.
+    rescue: Callable[[], Schedule] | None = None
+    fuses: bool = True  # whether a product and a sum may be one instruction
 
     def __str__(self) -> str:
         return "\n".join(self._lines())
@@ -231,6 +257,7 @@ def _pass_lines(pass_: Pass) -> Iterator[str]:
         yield f"{pass_.writes[0].view.storage.name} <- matmul({', '.join(operands)})"
         return
     repeat = f", until {pass_.settling.pivot.name} settles" if pass_.settling else ""
+    repeat += ", in f64" * pass_.is_wide
     yield (
         f"pass in blocks of {list(pass_.cut)}" if pass_.cut else "pass in one block"
     ) + f"{repeat}:"
@@ -248,3 +275,5 @@ def _pass_lines(pass_: Pass) -> Iterator[str]:
     for write in pass_.writes:
         verb = "accumulate" if write.accumulates else "store"
         yield f"  {verb} {write.view} <- {names[write.value]}"
+    for verdict in pass_.verdicts:
+        yield f"  redo unless {names[verdict]}"

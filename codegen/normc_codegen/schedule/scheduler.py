@@ -4,15 +4,20 @@ A reduction over axes that stay whole happens inside a block. One that crosses a
 accumulator, which later passes read; they recompute everything else that they need.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+
+import attrs
 
 from normc_codegen import machine
 from normc_codegen.schedule.algebra import Builder
 from normc_codegen.schedule.axes import Axes, Axis, among, is_at_most, volume, without
+from normc_codegen.schedule.doubts import Doubter, Probe
 from normc_codegen.schedule.fusion import order_passes
 from normc_codegen.schedule.lowering import Lowered, lower
 from normc_codegen.schedule.plan import Pass, Plan, Schedule, Settling, Write, maximal
+from normc_codegen.schedule.rescaling import rescaled, rows_to_rescale
 from normc_codegen.schedule.storage import (
     Arrangement,
     Role,
@@ -98,13 +103,24 @@ class _Planner:
         self.new: dict[Value, Value] = {}
         self.settled: dict[Value, dict[Moment | None, Value]] = {}
         self.replays: dict[Value, int] = {}  # how many earlier passes computing a value repeats
+        self.lowered = lowered
         for write in lowered.writes:
-            for value in walk([write.value], stop=self.new.__contains__):
-                if value not in self.new:
-                    self.new[value] = self.stored_if_deep(value, self.rewrite(value))
-                    if value in lowered.names:
-                        lowered.names.setdefault(self.new[value], lowered.names[value])
-            self.add(Write(write.view, self.new[write.value]))
+            self.add(Write(write.view, self.planned(write.value)))
+
+    def planned(self, root: Value) -> Value:
+        names = self.lowered.names
+        for value in walk([root], stop=self.new.__contains__):
+            if value not in self.new:
+                self.new[value] = self.stored_if_deep(value, self.rewrite(value))
+                if value in names:
+                    names.setdefault(self.new[value], names[value])
+        return self.new[root]
+
+    def finish(self, has_rescue: bool) -> tuple[Pass, ...]:
+        lowered = self.lowered
+        probes = [Probe(*map(self.planned, probe)) for probe in lowered.probes]
+        doubter = Doubter(self.build, lowered.work, lowered.names, has_rescue)
+        return doubter.passes(order_passes(self.passes), probes)
 
     def add(self, *writes: Write, settling: Settling | None = None) -> None:
         self.passes.append(Pass(among(writes[0].space, self.cut), writes, settling))
@@ -169,6 +185,19 @@ def schedule(
     With `strips`, a block may be several stretches of memory, such as one channel of each image.
     """
     lowered = lower(graph, arrangements)
+    if lowered.work != f64 or not rows_to_rescale(lowered.writes):
+        return _schedule(graph, lowered, strips, has_rescue=False)
+
+    @functools.cache
+    def rescue() -> Schedule:
+        writes = rescaled(lowered.writes, lowered.builder, lowered.names)
+        found = _schedule(graph, attrs.evolve(lowered, writes=writes), strips, has_rescue=False)
+        return attrs.evolve(found, fuses=False)
+
+    return attrs.evolve(_schedule(graph, lowered, strips, True), rescue=rescue, fuses=False)
+
+
+def _schedule(graph: Graph, lowered: Lowered, strips: bool, has_rescue: bool) -> Schedule:
     writes = [write for write in lowered.writes if not isinstance(write.value, Matmul)]
     values = walk(write.value for write in writes)
     spaces = maximal([write.space for write in writes] + [value.space for value in values])
@@ -185,10 +214,10 @@ def schedule(
     )
     plans = []
     if all(factor_of(row) <= limit for row in unsure):
-        passes = order_passes(_Planner(lowered, by_rows, spaces).passes)
+        passes = _Planner(lowered, by_rows, spaces).finish(has_rescue)
         plans.append(Plan(passes, unsure, limit, in_strips))
     if unsure or in_strips:
-        plans.append(Plan(order_passes(_Planner(lowered, _choose_cut(spaces, ()), spaces).passes)))
+        plans.append(Plan(_Planner(lowered, _choose_cut(spaces, ()), spaces).finish(has_rescue)))
     return Schedule(
         graph, lowered.work, lowered.inputs, lowered.outputs, tuple(plans), lowered.names
     )

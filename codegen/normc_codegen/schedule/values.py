@@ -5,12 +5,19 @@ from __future__ import annotations
 import enum
 
 import attrs
+import numpy as np
 
 from normc_codegen.schedule.axes import Axes, union
 from normc_codegen.schedule.storage import Role, View
+from normc_ir import ops
 from normc_ir.core.node import Op
 from normc_ir.core.sizes import Dim
 from normc_ir.core.types import DType
+
+# x * 2 ** n, for a whole n.
+ldexp = attrs.evolve(
+    ops.multiply, name="ldexp", symbol=None, evaluate=lambda x, n: np.ldexp(x, int(n))
+)
 
 
 class Merge(enum.Enum):
@@ -69,9 +76,10 @@ class Count(Value):
 
 @attrs.frozen(eq=False)
 class Apply(Value):
-    """An elementwise op of the graph IR."""
+    """An elementwise op of the graph IR, or `ldexp`."""
 
     op: Op
+    may_fuse: bool = True  # with a product among its operands, which is then never rounded
 
 
 @attrs.frozen(eq=False)
@@ -98,6 +106,7 @@ class Total(Reduction):
     """Of its input, or, for a sum, of the product of its two inputs."""
 
     merge: Merge
+    absorbs: bool = False  # whether that product is a `multiply_or_zero`
 
 
 @attrs.frozen(eq=False)
@@ -118,6 +127,8 @@ class Center(Value):
 @attrs.frozen(eq=False)
 class Matmul(Value):
     """Of two loads, in a pass of its own. Their views have axes of their own."""
+
+    absorbs: bool = False
 
 
 def applies(value: Value, *ops: Op) -> bool:

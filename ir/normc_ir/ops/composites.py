@@ -57,7 +57,11 @@ variance = register(
         shape_rules.reduction("variance"),
         params=("axes",),
         # Centred values sum to zero, so the tangent needs no centring: one stage fewer.
-        partials=(lambda t, y, x: ops.mean(t * center(x, **y.params), **y.params) * 2,),
+        partials=(
+            lambda t, y, x: (
+                ops.mean(ops.multiply_or_zero(t, center(x, **y.params)), **y.params) * 2
+            ),
+        ),
         body=lambda x, axes: ops.mean(ops.square(center(x, axes=axes)), axes=axes),
     )
 )

@@ -1,7 +1,8 @@
 """The primitive ops, one record each.
 
 An op that has a NumPy ufunc is named after it; the emitters rely on that. In a derivative rule,
-`t` is a tangent or cotangent, `y` is the node itself, and the node's inputs follow.
+`t` is a tangent or cotangent, `y` is the node itself, and the node's inputs follow. A rule scales
+`t` with the ops whose names end in `_or_zero`, so that a zero contributes zero whatever it meets.
 """
 
 import operator
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from normc_ir.core.matrices import absorb_zeros
 from normc_ir.core.node import Family, Node, Op, Partial, register
 from normc_ir.core.sizes import Shape, product
 from normc_ir.core.types import Array, DType, f64
@@ -75,6 +77,18 @@ def _unless(condition: Node, t: Node) -> Node:
     return where(condition, t.full(0), t)
 
 
+def _times(t: Node, factor: Node) -> Node:
+    return multiply_or_zero(t, factor)
+
+
+def _over(t: Node, divisor: Node) -> Node:
+    return divide_or_zero(t, divisor)
+
+
+def _is_zero(x: Node) -> Node:
+    return equal(x, x.full(0))
+
+
 def _if_greater(t: Node, a: Node, b: Node) -> Node:
     """All of `t` where a > b, and half of it at a tie."""
     return _only_if(less_equal(b, a), t * where(equal(a, b), t.full(0.5), t.full(1)))
@@ -82,8 +96,8 @@ def _if_greater(t: Node, a: Node, b: Node) -> Node:
 
 def _power_by_base(t: Node, y: Node, a: Node, b: Node) -> Node:
     """0 ** 0 is flat. Elsewhere an exponent of 0 stays in the formula, for its own derivative."""
-    base = where(equal(b, b.full(0)), where(equal(a, a.full(0)), a.full(1), a), a)
-    return t * (b * power(base, b - 1))
+    base = where(logical_and(_is_zero(a), _is_zero(b)), a.full(1), a)
+    return _times(t, b * power(base, b - 1))
 
 
 def _cast(x: Array, dtype: DType) -> Array:
@@ -110,29 +124,40 @@ subtract = _linear(
     symbol="-",
     interval=lambda a, b: rules.add(a, -b),
 )
-multiply = _linear(
-    "multiply",
-    lambda t, y, a, b: t * b,
-    lambda t, y, a, b: t * a,
-    symbol="*",
-    interval=operator.mul,
-)
+_PRODUCT_RULES = lambda t, y, a, b: _times(t, b), lambda t, y, a, b: _times(t, a)
+_QUOTIENT_RULES = lambda t, y, a, b: _over(t, b), lambda t, y, a, b: -_times(_over(t, b), y)
+multiply = _linear("multiply", *_PRODUCT_RULES, symbol="*", interval=operator.mul)
 divide = _elementwise(
     "divide",
-    lambda t, y, a, b: t / b,
-    lambda t, y, a, b: -(t / b * y),
-    transposes=(lambda t, y, a, b: t / b, None),
+    *_QUOTIENT_RULES,
+    transposes=(_QUOTIENT_RULES[0], None),
     symbol="/",
     interval=operator.truediv,
 )
-square = _elementwise("square", lambda t, y, x: t * x * 2, interval=Interval.square)
-sqrt = _elementwise("sqrt", lambda t, y, x: t * 0.5 / y, interval=Interval.sqrt)
-exp = _elementwise("exp", lambda t, y, x: t * y, interval=rules.exp)
-log = _elementwise("log", lambda t, y, x: t / x, interval=rules.log)
-tanh = _elementwise("tanh", lambda t, y, x: t * (1 - square(y)), interval=rules.tanh)
+# Bounds take these as plain ops: 0 / 0 may hide any derivative, as it does in sqrt(x) ** 2.
+multiply_or_zero: Op = _linear(
+    "multiply_or_zero",
+    *_PRODUCT_RULES,
+    evaluate=lambda a, b: np.where((a == 0) | (b == 0), 0.0, a * b),
+    body=lambda a, b: _unless(logical_or(_is_zero(a), _is_zero(b)), a * b),
+    interval=operator.mul,
+)
+divide_or_zero: Op = _elementwise(
+    "divide_or_zero",
+    *_QUOTIENT_RULES,
+    transposes=(_QUOTIENT_RULES[0], None),
+    evaluate=lambda a, b: np.where((a == 0) | np.isinf(b), 0.0, a / b),
+    body=lambda a, b: _unless(logical_or(_is_zero(a), equal(abs_(b), b.full(np.inf))), a / b),
+    interval=operator.truediv,
+)
+square = _elementwise("square", lambda t, y, x: _times(t, x) * 2, interval=Interval.square)
+sqrt = _elementwise("sqrt", lambda t, y, x: _over(t * 0.5, y), interval=Interval.sqrt)
+exp = _elementwise("exp", lambda t, y, x: _times(t, y), interval=rules.exp)
+log = _elementwise("log", lambda t, y, x: _over(t, x), interval=rules.log)
+tanh = _elementwise("tanh", lambda t, y, x: _times(t, 1 - square(y)), interval=rules.tanh)
 sigmoid = _elementwise(
     "sigmoid",
-    lambda t, y, x: t * (y * (1 - y)),
+    lambda t, y, x: _times(t, y * (1 - y)),
     evaluate=lambda x: 1 / (1 + np.exp(-x)),
     body=lambda x: 1 / (1 + exp(-x)),
     interval=rules.sigmoid,
@@ -140,10 +165,10 @@ sigmoid = _elementwise(
 power: Op = _elementwise(
     "power",
     _power_by_base,
-    lambda t, y, a, b: t * (y * log(where(equal(a, a.full(0)), a.full(1), a))),
+    lambda t, y, a, b: _times(t, y * log(where(_is_zero(a), a.full(1), a))),
     interval=rules.power,
 )
-abs_ = _elementwise("abs", lambda t, y, x: t * sign(x), exact=True, interval=abs)
+abs_: Op = _elementwise("abs", lambda t, y, x: _times(t, sign(x)), exact=True, interval=abs)
 sign: Op = _elementwise("sign", None, exact=True, interval=rules.sign)
 maximum = _elementwise(
     "maximum",
@@ -185,7 +210,7 @@ not_equal = _predicate(
     "not_equal", "aa", "!=", interval=lambda a, b: rules.logical_not(rules.equal(a, b))
 )
 logical_and: Op = _predicate("logical_and", "bb", "&", interval=rules.minimum)
-logical_or = _predicate("logical_or", "bb", "|", interval=rules.maximum)
+logical_or: Op = _predicate("logical_or", "bb", "|", interval=rules.maximum)
 logical_not = _predicate("logical_not", "b", interval=rules.logical_not)
 cast = _change_type("cast", takes="a", evaluate=_cast, interval=rules.cast)
 retype = _change_type(
@@ -318,18 +343,41 @@ def _swapped(x: Node) -> Node:
     return transpose(x, axes=(*batch, columns, rows))
 
 
-matmul: Op = register(
-    Op(
-        "matmul",
-        Family.MATMUL,
-        2,
-        shape_rules.matmul,
-        np.matmul,
-        partials=(lambda t, y, a, b: matmul(t, b), lambda t, y, a, b: matmul(a, t)),
-        transposes=(
-            lambda t, y, a, b: matmul(t, _swapped(b)),
-            lambda t, y, a, b: matmul(_swapped(a), t),
-        ),
-        interval=operator.matmul,
+def _matrix_product(name: str, evaluate: Callable[..., Array], **fields: Any) -> Op:
+    return register(
+        Op(
+            name,
+            Family.MATMUL,
+            2,
+            shape_rules.matmul,
+            evaluate,
+            partials=(
+                lambda t, y, a, b: matmul_or_zero(t, b),
+                lambda t, y, a, b: matmul_or_zero(a, t),
+            ),
+            transposes=(
+                lambda t, y, a, b: matmul_or_zero(t, _swapped(b)),
+                lambda t, y, a, b: matmul_or_zero(_swapped(a), t),
+            ),
+            interval=operator.matmul,
+            **fields,
+        )
     )
+
+
+def _matmul_or_zero_body(a: Node, b: Node) -> Node:
+    """As `matrices.absorb_zeros`."""
+    finite = [abs_(x) < np.inf for x in (a, b)]
+    lost = [logical_not(x).retyped(a.dtype) for x in finite]
+    live = [not_equal(x, x.full(0)).retyped(a.dtype) for x in (a, b)]
+    meetings = matmul(lost[0], live[1]) + matmul(live[0], lost[1])
+    return where(meetings > 0, matmul(a, b), matmul(*map(_only_if, finite, (a, b))))
+
+
+matmul: Op = _matrix_product("matmul", np.matmul)
+matmul_or_zero: Op = _matrix_product(
+    "matmul_or_zero", lambda a, b: absorb_zeros(a @ b, a, b), body=_matmul_or_zero_body
 )
+
+# The ops in which zero absorbs NaN and infinity, each with the plain op that it otherwise equals.
+ABSORBING = {multiply_or_zero: multiply, divide_or_zero: divide, matmul_or_zero: matmul}

@@ -21,6 +21,8 @@ from normc_ir.passes.simplify import open_composites, optimize
 Wrt = str | Sequence[str] | None
 TANGENT, GRADIENT = "tangent_", "grad_"  # prefixes of the new inputs' and outputs' names
 
+_optimize = functools.partial(optimize, exact=True)  # or bounds on the result could miss the truth
+
 
 class _NewInputs:
     """Makes inputs whose names the graph does not use yet."""
@@ -62,7 +64,7 @@ def _prepare(transform: str, graph: Graph, wrt: Wrt) -> tuple[Graph, list[Node]]
             f"{list(floats)}; got {unknown[0] if unknown else wrt!r}"
         )
     # Recognising x - mean(x) first is what keeps the derivatives of hand-written norms accurate.
-    opened = optimize(open_composites(graph, [standardize]))
+    opened = _optimize(open_composites(graph, [standardize]))
     return opened, [floats[name] for name in names]  # type: ignore[index]
 
 
@@ -125,7 +127,7 @@ def jvp(graph: Graph, wrt: Wrt = None) -> Graph:
         _named(tangents.get(y) or y.full(0), TANGENT + _output_name(y))
         for y in _float_outputs(graph)
     ]
-    return optimize(Graph(f"{graph.name}_jvp", inputs, [*graph.outputs, *results]))
+    return _optimize(Graph(f"{graph.name}_jvp", inputs, [*graph.outputs, *results]))
 
 
 def vjp(graph: Graph, wrt: Wrt = None) -> Graph:
@@ -133,7 +135,7 @@ def vjp(graph: Graph, wrt: Wrt = None) -> Graph:
     graph, chosen = _prepare("vjp", graph, wrt)
     cotangents = _cotangent_inputs(graph, _NewInputs(graph))
     gradients = _pull_back(graph, chosen, cotangents)
-    return optimize(Graph(f"{graph.name}_vjp", [*graph.inputs, *cotangents], gradients))
+    return _optimize(Graph(f"{graph.name}_vjp", [*graph.inputs, *cotangents], gradients))
 
 
 def grad(graph: Graph, wrt: Wrt = None) -> Graph:
@@ -144,7 +146,7 @@ def grad(graph: Graph, wrt: Wrt = None) -> Graph:
         types = ", ".join(str(node.type) for node in graph.outputs)
         raise ShapeError(f"grad: {graph.name} must return one float scalar, got {types}")
     gradients = _pull_back(graph, chosen, [result.full(1)])
-    return optimize(Graph(f"{graph.name}_grad", graph.inputs, gradients))
+    return _optimize(Graph(f"{graph.name}_grad", graph.inputs, gradients))
 
 
 def vjp_pair(graph: Graph, wrt: Wrt = None) -> tuple[Graph, Graph]:
@@ -156,7 +158,7 @@ def vjp_pair(graph: Graph, wrt: Wrt = None) -> tuple[Graph, Graph]:
     new, count = _NewInputs(graph), len(graph.outputs)
     cotangents = _cotangent_inputs(graph, new)
     gradients = _pull_back(graph, chosen, cotangents)
-    joint = optimize(Graph(graph.name, [*graph.inputs, *cotangents], [*graph.outputs, *gradients]))
+    joint = _optimize(Graph(graph.name, [*graph.inputs, *cotangents], [*graph.outputs, *gradients]))
     outputs, gradients = joint.outputs[:count], list(joint.outputs[count:])
     known = set(walk(outputs))
     saved: dict[Node, Node] = {}  # from the forward graph's result to the backward graph's input

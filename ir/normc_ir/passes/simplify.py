@@ -1,5 +1,6 @@
 """Passes from graph to graph. None changes what a graph means, NaN and infinity included."""
 
+import functools
 from collections.abc import Callable, Collection, Hashable
 
 import numpy as np
@@ -43,8 +44,10 @@ def _key(node: Node) -> Hashable:
     return node.op, node.inputs, tuple(node.params[name] for name in node.op.params)
 
 
-def _fold(node: Node) -> Node:
+def _fold(node: Node, exact: bool = False) -> Node:
     if not node.inputs or node.op.evaluate is None or node.op.family is Family.VIEW:
+        return node
+    if exact and not (node.op.exact or is_widening(node)):
         return node
     numbers = [literal(operand) for operand in node.inputs]
     if node.op.family is Family.ELEMENTWISE and None not in numbers:
@@ -64,10 +67,15 @@ def _fold(node: Node) -> Node:
         value = node.op.evaluate(*operands, **node.params)
     folded = constant(value, node.dtype)
     # An array constant is stored in its own type, and only casts may round.
-    exact = np.array_equal(
+    is_stored = np.array_equal(
         folded.params["value"].astype(f64), np.asarray(value, f64), equal_nan=True
     )
-    return folded.spread(node.shape) if exact else node
+    return folded.spread(node.shape) if is_stored else node
+
+
+def _is_ordinary(node: Node) -> bool:
+    """Whether it is a number that can neither absorb nor be absorbed."""
+    return 0 < abs(literal(node) or 0) < np.inf
 
 
 def simplify(node: Node) -> Node:
@@ -96,6 +104,8 @@ def simplify(node: Node) -> Node:
         )
     if op is ops.add and first.op is ops.negative:
         return inherit_hints(last - first.inputs[0], node)
+    if op in ops.ABSORBING and any(map(_is_ordinary, node.inputs)):
+        return simplify(inherit_hints(ops.ABSORBING[op](first, last), node))
     if op in (ops.multiply, ops.divide, ops.power) and literal(last) == 1:
         return first
     if op is ops.multiply and literal(first) == 1:
@@ -137,6 +147,10 @@ def open_composites(graph: Graph, which: Collection[Op]) -> Graph:
     return rewrite(graph, open_body)
 
 
-def optimize(graph: Graph) -> Graph:
-    """Fold, simplify, recognise statistics, merge and drop dead code, in one walk."""
-    return rewrite(graph, merging(_fold, simplify, recognize_statistic))
+def optimize(graph: Graph, *, exact: bool = False) -> Graph:
+    """Fold, simplify, recognise statistics, merge and drop dead code, in one walk.
+
+    With `exact`, it folds nothing that float64 would round, such as 1 / 3.
+    """
+    fold, recognize = (functools.partial(f, exact=exact) for f in (_fold, recognize_statistic))
+    return rewrite(graph, merging(fold, simplify, recognize))

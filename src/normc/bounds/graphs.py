@@ -16,10 +16,11 @@ from normc_ir.core.graph import Graph, rewrite, walk
 from normc_ir.core.node import Node, placeholder
 from normc_ir.core.sizes import Shape
 from normc_ir.interpreter import Sizes, bind_shapes, concrete_params
-from normc_ir.intervals.arithmetic import Interval
+from normc_ir.intervals import rules
+from normc_ir.intervals.arithmetic import Interval, choose
 from normc_ir.ops.composites import standardize
 from normc_ir.passes.derivatives import push_forward
-from normc_ir.passes.patterns import is_widening, recognize_norm, recognize_statistic
+from normc_ir.passes.patterns import behind_views, is_widening, recognize_norm, recognize_statistic
 from normc_ir.passes.preconditions import eps_inputs
 from normc_ir.passes.simplify import merging, simplify
 
@@ -64,10 +65,29 @@ def _norm_parts(
     }
 
 
+def _open_at_ties(node: Node, operands: list[Interval], box: Interval) -> Interval:
+    """A sign or a comparison may go any way at a possible tie, so all the pieces there count.
+
+    Autodiff's choices at several kinks need not add up to the derivative of a smooth whole.
+    """
+    a, b = (*operands, Interval(0.0))[:2]
+    may_tie = rules.equal(a, b).hi > 0
+    extreme = behind_views(node.inputs[-1])
+    if (
+        node.op is ops.equal
+        and extreme.op in (ops.max_, ops.min_)
+        and extreme.inputs[0] is node.inputs[0]
+    ):  # a lone candidate is the maximum
+        is_alone = may_tie.sum(extreme.params["axes"], keepdims=True) == 1
+        return Interval(1.0 * (may_tie & is_alone), 1.0 * may_tie)
+    return choose(may_tie, Interval(-1.0 if node.op is ops.sign else 0.0, 1.0), box)
+
+
 class _Evaluator:
     def __init__(self, values: dict[Node, Interval], sizes: Sizes) -> None:
         self.values = values
         self.sizes = sizes
+        self.moving: Collection[Node] = ()  # the values that have differentials
 
     def __call__(self, root: Node) -> Interval:
         for node in walk([root], stop=self.values.__contains__):
@@ -83,10 +103,13 @@ class _Evaluator:
             return Interval(np.asarray(op.evaluate(**params), np.float64))
         if is_widening(node) or (op is ops.cast and not node.inputs[0].dtype.is_float):
             return operands[0]
-        if op is ops.multiply and node.inputs[0] is node.inputs[1]:
+        if op in (ops.multiply, ops.multiply_or_zero) and node.inputs[0] is node.inputs[1]:
             return operands[0].square()
         if op.interval is not None:
             box: Interval = op.interval(*operands, **params)
+            is_kink = op is ops.sign or not node.dtype.is_float
+            if is_kink and any(x in self.moving for x in node.inputs):
+                return _open_at_ties(node, operands, box)
             return box
         assert op.body is not None
         return self(op.body(*node.inputs, **node.params))
@@ -167,6 +190,7 @@ def enclose_intervals(
     )
 
     jets, norms = _Jets(), dict[Node, dict[str, Node]]()
+    evaluate.moving = jets.left
     for index, given in directions.items():
         evaluate.values.update(zip(jets.seed(graph.inputs[index]).values(), given, strict=True))
     for node in graph.nodes:

@@ -7,7 +7,7 @@ import numpy as np
 
 from normc_ir import ops
 from normc_ir.core.graph import Graph
-from normc_ir.core.node import Node
+from normc_ir.core.node import Family, Node
 from normc_ir.core.types import Array, DType, f16, f64
 from normc_ir.interpreter import evaluate
 from normc_ir.ops.composites import center
@@ -106,7 +106,7 @@ class _Rounding:
         size: Array = np.abs(value)
         if not operands or node.op is ops.retype:
             size = size * (value != value.astype(self.work.dtype))
-        elif node.op in (ops.sum_, ops.mean, ops.matmul):
+        elif node.op in (ops.sum_, ops.mean) or node.op.family is Family.MATMUL:
             assert node.op.evaluate
             size = node.op.evaluate(*map(np.abs, operands), **node.params)
         elif node.op is center:

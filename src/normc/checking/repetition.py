@@ -8,7 +8,7 @@ import numpy as np
 
 from normc_ir import ops
 from normc_ir.core.graph import Graph, rewrite
-from normc_ir.core.node import Node
+from normc_ir.core.node import Family, Node
 from normc_ir.core.sizes import Dim, Shape, product, symbols_of
 from normc_ir.core.types import Array
 from normc_ir.ops.composites import standardize
@@ -61,7 +61,7 @@ class Repetition:
             terms = node.params["of"]
         elif node.op is ops.sum_:
             terms = product(node.inputs[0].shape[axis] for axis in node.params["axes"])
-        elif node.op is ops.matmul:
+        elif node.op.family is Family.MATMUL:
             terms = node.inputs[0].shape[-1]
         else:
             return node

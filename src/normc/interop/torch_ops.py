@@ -7,7 +7,7 @@ import torch
 
 from normc_ir import ops
 from normc_ir.core.graph import Graph, walk
-from normc_ir.core.node import Family, Node, Op
+from normc_ir.core.node import Node, Op
 from normc_ir.core.sizes import resolve
 from normc_ir.core.types import DType
 from normc_ir.interpreter import concrete_params
@@ -96,7 +96,7 @@ def evaluate(graph: Graph, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor
             op, operands = node.op, [values[x] for x in node.inputs]
             if is_widening(node):
                 values[node] = operands[0]
-            elif op in _RULES or op.family is not Family.COMPOSITE:
+            elif op in _RULES or hasattr(torch, op.name):
                 rule = _RULES.get(op) or getattr(torch, op.name)
                 values[node] = rule(*operands, **concrete_params(node, sizes))
             else:

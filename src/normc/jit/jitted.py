@@ -26,7 +26,7 @@ from normc_ir.core.types import Array
 _MAX_CALL_SHAPES = 256
 _PLAIN = frozenset({int, str, bool, type(None)})
 
-# How many kernels are compiled before they are shared. One built-in serves the widths of every model.
+# How many kernels are compiled before they are shared. One built-in serves every model's widths.
 _PATIENCE, _BUILT_IN_PATIENCE = 2, 16
 # A shape on a shared kernel gets its own, which may be quicker, once its calls have taken about as
 # long as compiling does. Work is in elements, and only a few shapes at a time are counted.

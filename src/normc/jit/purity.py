@@ -11,6 +11,7 @@ from types import (
     MemberDescriptorType,
     ModuleType,
     NoneType,
+    NotImplementedType,
     SimpleNamespace,
 )
 from typing import Any, Generic
@@ -22,16 +23,18 @@ from normc_ir.core.types import DType, TensorType
 
 SCALARS = frozenset({bool, int, float, complex, str, bytes, NoneType, EllipsisType, range})
 CONTAINERS = (tuple, frozenset, list, set, dict, collections.OrderedDict, collections.defaultdict)
+_ENUMS = enum.Enum, enum.ReprEnum, enum.IntEnum, enum.StrEnum
 # An instance of these has no state but its items and its attributes.
-PLAIN_BASES = frozenset(
-    {object, SimpleNamespace, abc.ABC, Generic, enum.Enum, *SCALARS, *CONTAINERS}
-)
+PLAIN_BASES = frozenset({object, SimpleNamespace, abc.ABC, Generic, *_ENUMS, *SCALARS, *CONTAINERS})
 
 _STATELESS = (
     *(np.number, np.bool_, np.dtype, np.finfo, np.iinfo, DType, TensorType),
-    *(GetSetDescriptorType, MemberDescriptorType),
+    *(GetSetDescriptorType, MemberDescriptorType, NotImplementedType),
 )
-_PURE_PACKAGES = {*OWN_PACKAGES, "numpy", "ml_dtypes", "math", "builtins", "_operator", "itertools"}
+_PURE_PACKAGES = {
+    *(*OWN_PACKAGES, "numpy", "ml_dtypes"),
+    *("math", "builtins", "_operator", "itertools", "enum"),
+}
 _IMPURE = {
     *("open", "input", "eval", "exec", "globals", "locals", "vars", "id", "__import__"),
     *("load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap", "open_memmap"),

@@ -13,6 +13,7 @@ from normc_codegen.schedule.axes import Axes, volume
 from normc_codegen.schedule.plan import Plan, Schedule
 from normc_codegen.schedule.scheduler import schedule
 from normc_codegen.schedule.storage import C_ORDER, Arrangement, Storage, View
+from normc_codegen.schedule.values import Matmul
 from normc_codegen.targets import pool
 from normc_codegen.targets.native import compiler
 from normc_codegen.targets.native.entry import Entry, bind
@@ -21,6 +22,7 @@ from normc_codegen.targets.native.segments import Segment, Variant, segments_of
 from normc_codegen.targets.numpy.helpers.common import matmul
 from normc_codegen.targets.numpy.helpers.results import deliver, output_array, split_out
 from normc_ir.core.graph import Graph
+from normc_ir.core.matrices import absorb_zeros
 from normc_ir.core.sizes import resolve
 from normc_ir.core.types import Array
 from normc_ir.interpreter import bind_arguments, bind_shapes
@@ -37,12 +39,15 @@ class _Builds:
         self.segments: dict[Plan, list[Segment]] = {}
         self.built: dict[tuple[Segment, Variant], compiler.MachineCode] = {}
 
-    def plan(self, inputs: Sequence[Array], sizes: dict[str, int]) -> tuple[Plan, list[Segment]]:
+    def plan(
+        self, inputs: Sequence[Array], sizes: dict[str, int], is_rescued: bool
+    ) -> tuple[Plan, list[Segment]]:
         arrangements = tuple(map(Arrangement.of, inputs))
         with compiler.COMPILING:
             if arrangements not in self.schedules:
                 self.schedules[arrangements] = schedule(self.graph, arrangements, strips=True)
             planned = self.schedules[arrangements]
+            planned = planned.rescue() if is_rescued and planned.rescue else planned
             plan = next(plan for plan in planned.plans if plan.suits(sizes))
             if plan not in self.segments:
                 self.segments[plan] = segments_of(planned, plan)
@@ -60,18 +65,17 @@ class _Builds:
 class _Call:
     """One kind of call: all that follows from the shapes and strides of the inputs."""
 
-    def __init__(self, builds: _Builds, inputs: Sequence[Array]) -> None:
+    def __init__(self, builds: _Builds, inputs: Sequence[Array], has_fallback: bool) -> None:
         self.builds, self.sizes = builds, bind_shapes(builds.graph, [x.shape for x in inputs])
-        self.plan, self.segments = builds.plan(inputs, self.sizes)
+        self.plan, self.segments = builds.plan(inputs, self.sizes, has_fallback)
         self.schedule = planned = self.segments[0].schedule
         for storage, x in zip(planned.inputs, inputs, strict=True):
             for dim, symbol in storage.stride_symbols.items():
                 self.sizes[symbol] = x.strides[dim] // x.itemsize
         space = max(self.plan.spaces, key=self.elements_in, default=())
         self.elements = self.elements_in(space)
-        self.variant = Variant(
-            self.vector_bytes(space), bypasses_cache=self.bytes_moved > machine.BYPASS_BYTES
-        )
+        bypasses_cache = self.bytes_moved > machine.BYPASS_BYTES
+        self.variant = Variant(self.vector_bytes(space), frozenset(), bypasses_cache, has_fallback)
         self.makers = list(map(self.maker, planned.outputs))
         self.entries: dict[Hashable, Entry] = {}
 
@@ -144,7 +148,15 @@ class _Call:
         (pass_,) = segment.passes
         a, b = map(operand, pass_.operands)
         product = matmul(a, b, self.schedule.work.dtype)
+        if isinstance(value := pass_.writes[0].value, Matmul) and value.absorbs:
+            product = absorb_zeros(product, a, b)
         arrays[pass_.writes[0].view.storage] = np.asarray(product, np.float64, order="C")
+
+
+def _overlaps(out: Any, inputs: Sequence[Array]) -> bool:
+    """If so, the call could not start again."""
+    outs = (y for y in (out if isinstance(out, tuple) else [out]) if isinstance(y, ndarray))
+    return any(np.may_share_memory(x, y) for x, y in product(inputs, outs))
 
 
 class NativeFunction:
@@ -153,7 +165,7 @@ class NativeFunction:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.recent: Entry | None = None  # that of the latest call, which a caller may try first
-        self.has_fallback = False  # until some call leaves float32's range
+        self.has_fallback = False  # until some call has a row in doubt
         self._builds = _Builds(graph)
         self._dtypes = [node.dtype.dtype for node in graph.inputs]
         self._calls: dict[Hashable, _Call] = {}
@@ -163,18 +175,19 @@ class NativeFunction:
         if recent and out is None and not named and (result := recent(*given)) is not None:
             return result
         inputs = self._as_inputs(self._in_order(given, named) if named else given)
-        key = tuple([(x.shape, x.strides) for x in inputs])
+        has_fallback = self.has_fallback or (out is not None and _overlaps(out, inputs))
+        key = has_fallback, *[(x.shape, x.strides) for x in inputs]
         if (call := self._calls.get(key)) is None:
             if any(stride % x.itemsize for x in inputs for stride in x.strides):
                 return self(*map(np.array, inputs), out=out)  # loops count strides in elements
             if len(self._calls) >= _MOST_CALLS:
                 self._calls.clear()
-            call = self._calls[key] = _Call(self._builds, inputs)
-        results, variant = self._run(call, inputs, out)
+            call = self._calls[key] = _Call(self._builds, inputs, has_fallback)
+        results = self._run(call, inputs, out)
         if results is not None:
             return results
         bind_arguments(self.graph, inputs)  # which refuses a bad eps
-        if variant.has_fallback:
+        if has_fallback:
             raise MemoryError(f"{self.graph.name}: there is no memory for its scratch arrays")
         self.has_fallback, self.recent = True, None
         return self(*inputs, out=out)
@@ -198,12 +211,12 @@ class NativeFunction:
             return inputs
         return self._as_inputs(bind_arguments(self.graph, given)[0])
 
-    def _run(self, call: _Call, inputs: list[Array], out: Any) -> tuple[Any, Variant]:
-        """The results, or None if the program failed, and the variant that ran."""
-        variant = call.variant._replace(has_fallback=True) if self.has_fallback else call.variant
+    def _run(self, call: _Call, inputs: list[Array], out: Any) -> Any:
+        """The results, or None if the program failed."""
+        variant = call.variant
         if out is None and not call.segments[1:]:
             self.recent = entry = call.entry(call.segments[0], variant, inputs)
-            return entry(*inputs), variant
+            return entry(*inputs)
         count, label = len(self.graph.outputs), f"{self.graph.name}: out"
         outs = split_out(out, count, label) if count > 1 else [out]
         arrays = dict(zip(call.schedule.inputs, inputs, strict=True))
@@ -211,9 +224,9 @@ class NativeFunction:
         pairs = product(arrays.items(), outputs if out is not None else ())
         overwritten = frozenset([s for (s, x), y in pairs if np.may_share_memory(x, y)])
         arrays.update(zip(call.schedule.outputs, outputs, strict=True))
-        if overwritten:  # the call could not start again
-            variant = Variant(variant.vector_bytes, overwritten, has_fallback=True)
+        if overwritten:
+            variant = variant._replace(overwritten=overwritten, bypasses_cache=False)
         if not call.run(variant, arrays):
-            return None, variant
+            return None
         results = tuple(map(deliver, outputs, outs))
-        return (results if count > 1 else results[0]), variant
+        return results if count > 1 else results[0]

@@ -218,21 +218,13 @@ class _Part:
             case Fail(reason=reason):
                 code.leave(i32(reason))
             case Attempt():
-                self.attempt(statement)
+                self.call(statement.body)
+                with code.when(write.operand(statement.in_doubt), is_rare=True):
+                    self.call(statement.fallback)
             case Parallel():
                 self.parallel(statement, write.operand(statement.count))
             case _:
                 raise AssertionError(f"{statement} should have been vectorized")
-
-    def attempt(self, attempt: Attempt) -> None:
-        """Its own function keeps LLVM from moving arithmetic past the test of the flags."""
-        code = self.code
-        flags = i32(0x18 if self.printer.processor.is_x86 else 0xC)  # FE_OVERFLOW | FE_UNDERFLOW
-        with code.when(code.compare("ne", code.call("i32", "fetestexcept", flags), 0), True):
-            code.call("i32", "feclearexcept", flags)
-        self.call(attempt.body)
-        with code.when(code.compare("ne", code.call("i32", "fetestexcept", flags), 0), True):
-            self.call(attempt.fallback)
 
     def parallel(self, blocks: Parallel, count: Operand) -> None:
         self.printer.bypasses_cache = False

@@ -68,7 +68,7 @@ def segments_of(schedule: Schedule, plan: Plan) -> list[Segment]:
     users = Counter(storage for passes in groups for storage in _storages(passes))
     checked = [schedule.inputs[index] for index in eps_inputs(schedule.graph)]
     always = checked if groups[1:] else [*schedule.inputs, *schedule.outputs]
-    fused, segments = fused_products(plan.passes), []
+    fused, segments = fused_products(plan.passes if schedule.fuses else ()), []
     for passes in groups:
         used = dict.fromkeys([*always, *_storages(passes)])
         constants = tuple(s for s in used if s.role is Role.CONSTANT)
@@ -81,7 +81,7 @@ def segments_of(schedule: Schedule, plan: Plan) -> list[Segment]:
 
 
 def loops_text(graph: Graph) -> str:
-    """The loops for inputs in C order and the widest vectors, with no fallback in float64."""
+    """The loops for inputs in C order and the widest vectors, with no careful form."""
     planned, lines = schedule(graph, strips=True), []
     for plan in planned.plans:
         if planned.plans[1:]:

@@ -1,0 +1,134 @@
+"""One rule for cancellation, however a mean is spelled.
+
+A statistic is rounded at its own size. Where it is added to or taken from something, that error
+stays, while the result may be far smaller. So the statistic is followed, as an offset, through the
+factors that scale the result. Where it reaches an output it must be a modest number, and where it
+reaches a divisor or a root, a modest multiple of that. A row where it is not is redone in float64.
+
+In a norm this comes to mean / deviation, which costs a few operations for each row.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from normc_codegen.schedule.placement import Placed
+from normc_ir import ops
+from normc_ir.core.node import Family
+from normc_ir.ops.composites import center
+from normc_ir.passes.patterns import is_widening, literal
+
+SUMS = ops.sum_, ops.mean
+_PRODUCTS = ops.multiply, ops.divide, ops.square
+_RELATIVE = ops.sqrt, ops.log, ops.power  # which feel an error in proportion to their operand
+_MOST = 8  # offsets of one value, or factors of one offset; this keeps long chains linear
+
+
+class Offset(NamedTuple):
+    """A statistic times some factors, each with whether it divides."""
+
+    factors: tuple[tuple[Placed, bool], ...]
+    site: Placed | None = None  # the sum or difference that it went into, once it has
+    summed: tuple[Placed, ...] = ()  # later sums, which repeat it
+    is_squared: bool = False  # its error is then that of a product of two small errors
+
+    def times(self, factor: Placed, divides: bool = False) -> "Offset":
+        return self._replace(factors=(*self.factors, (factor, divides)))
+
+
+class Cancellation:
+    """Finds the `sites` where a statistic may cancel, and the offsets to test for them.
+
+    Derivatives have none of their own: a cotangent has no scale to measure an offset by.
+    """
+
+    def __init__(
+        self, order: Sequence[Placed], results: Sequence[Placed], accurate: Collection[Placed] = ()
+    ) -> None:
+        """`accurate` has the centrings that `variance.py` takes care of."""
+        self.sites: set[Placed] = set()
+        self.tested: dict[Offset, None] = {}
+        self._offsets: dict[Placed, list[Offset]] = {}
+        self._rounded: set[Placed] = set()
+        self._derived: set[Placed] = set()
+        for placed in order:
+            op, inputs = placed.node.op, placed.inputs
+            if op in ops.ABSORBING or not self._derived.isdisjoint(inputs):
+                self._derived.add(placed)
+            if (
+                not (op.exact or is_widening(placed.node))
+                or op is ops.retype
+                or not self._rounded.isdisjoint(inputs)
+            ):
+                self._rounded.add(placed)
+            offsets = list(dict.fromkeys(self._follow(placed, placed in accurate)))
+            if offsets[_MOST:] or any(offset.factors[_MOST:] for offset in offsets):
+                self._test(offsets)
+                offsets = []
+            self._offsets[placed] = offsets if placed.node.dtype.is_float else []
+        for placed in results:
+            self._test(self._offsets[placed])
+
+    def _test(self, offsets: list[Offset], beside: Placed | None = None) -> None:
+        for offset in offsets:
+            if offset.site and (beside or not offset.summed):
+                self.tested[offset.times(beside, divides=True) if beside else offset] = None
+
+    def _follow(self, placed: Placed, is_accurate: bool) -> list[Offset]:
+        node, op = placed.node, placed.node.op
+        each = [self._offsets[x] for x in placed.inputs]
+        given, own = [offset for offsets in each for offset in offsets], Offset(((placed, False),))
+        if placed.reloaded or placed in self._derived or op is ops.exp:
+            self._test(given)
+            return []
+        if op is ops.retype and node.inputs[0].op is ops.input_:  # a statistic that was saved
+            return [own] if node.inputs[0].dtype.holds(node.dtype) else []
+        if op is center or (is_accurate and op is ops.subtract):
+            return each[0]
+        if op in SUMS:
+            is_scaled = {x: any(divides for _, divides in x.factors) for x in given if x.site}
+            self._test([x for x in is_scaled if is_scaled[x]])
+            kept = (x._replace(summed=(*x.summed, placed)) for x in is_scaled if not is_scaled[x])
+            return [own, *kept]
+        if op in (ops.max_, ops.min_):
+            return [own, *(offset for offset in given if offset.site)]
+        if op in (ops.add, ops.subtract):
+            return self._add(placed, given)
+        if op in _PRODUCTS:
+            return self._multiply(placed, each)
+        if op in _RELATIVE:
+            self._test(each[0], beside=placed.inputs[0])
+            return []
+        if op.family in (Family.VIEW, Family.ELEMENTWISE) and node.dtype.is_float:
+            return given
+        self._test(given)
+        return []
+
+    def _add(self, placed: Placed, given: list[Offset]) -> list[Offset]:
+        if any(literal(x) is not None for x in placed.node.inputs):
+            return given
+        # A maximum has no error, and so none to leave behind.
+        fresh = [
+            offset
+            for x in placed.inputs
+            for offset in self._offsets[x]
+            if not offset.site and x in self._rounded
+        ]
+        if fresh:
+            self.sites.add(placed)
+        entered = [offset._replace(site=placed) for offset in fresh]
+        summed = (x for offset in given for x in offset.factors[0][0].inputs)
+        is_data = any(x.node.shape.size == placed.node.shape.size for x in summed)
+        return entered + [offset for offset in given if offset.site or not is_data]
+
+    def _multiply(self, placed: Placed, each: list[list[Offset]]) -> list[Offset]:
+        first, last = placed.inputs[0], placed.inputs[-1]
+        if placed.node.op is ops.divide:
+            self._test(each[1], beside=last)
+            return [offset.times(last, divides=True) for offset in each[0]]
+        if entered := [(a, b) for a in each[0] for b in each[-1] if a.site and b.site]:
+            squares = [a._replace(factors=a.factors + b.factors) for a, b in entered if a == b]
+            if squares:
+                return [x._replace(is_squared=True) for x in squares] + [
+                    x.times(last) for x in each[0] if not x.site
+                ]
+        return [x.times(last) for x in each[0]] + [x.times(first) for x in each[-1]]

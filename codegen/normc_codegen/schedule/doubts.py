@@ -1,0 +1,169 @@
+"""Give each pass a quick form that says which rows it is sure of, and a careful one for the rest.
+
+The quick form works in the schedule's type, with plain products. The careful form works in float64,
+and its derivatives let zero absorb NaN and infinity. A row's verdict depends on its own values
+alone, and a result that the quick form is sure of is never replaced.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import attrs
+
+from normc_codegen.schedule.algebra import Builder
+from normc_codegen.schedule.axes import Axes, among, union
+from normc_codegen.schedule.plan import Care, Pass, Write, maximal
+from normc_codegen.schedule.ranges import Watch, delicate_in, watches_of
+from normc_codegen.schedule.storage import Storage
+from normc_codegen.schedule.values import (
+    Apply,
+    Load,
+    Merge,
+    Moment,
+    Moments,
+    Reduction,
+    Total,
+    Value,
+    applies,
+    is_sum,
+    reads_temporary,
+)
+from normc_ir import ops
+from normc_ir.core.graph import walk
+from normc_ir.core.types import DType, f64
+
+# How far an offset may exceed the result. A float32 mean is good to a few units of 6e-8.
+MOST_CANCELLED = 16.0
+
+
+class Probe(NamedTuple):
+    """An offset of `cancellation.py`, as a value, and the site that it went into."""
+
+    offset: Value
+    site: Value
+
+
+def _absorbs(value: Value) -> bool:
+    return applies(value, *ops.ABSORBING) or (isinstance(value, Total) and value.absorbs)
+
+
+def _temporaries(value: Value) -> set[Storage]:
+    return {x.view.storage for x in walk([value]) if isinstance(x, Load) and reads_temporary(x)}
+
+
+@attrs.frozen
+class Doubter:
+    build: Builder
+    work: DType
+    names: dict[Value, str]
+    has_rescue: bool  # whether a doubt in float64 can lead to a plan that rescales
+
+    def passes(self, passes: Sequence[Pass], probes: Sequence[Probe]) -> tuple[Pass, ...]:
+        needs = {probe: _temporaries(probe.offset) for probe in probes}
+        # A later pass cannot make up for the rounding of these.
+        exacting: set[Storage] = set().union(*needs.values())
+        unwritten, delicate, done = set[Storage](), set[Storage](), []
+        for pass_ in reversed(passes):
+            written = {write.view.storage for write in pass_.writes}
+            unwritten |= written | ({pass_.settling.pivot} if pass_.settling else set())
+            values = set(pass_.values)
+            own = [probe for probe in probes if probe.site in values]
+            if pass_.is_matmul:
+                done.append(pass_)
+            elif written & exacting or any(needs[probe] & unwritten for probe in own):
+                exacting |= {view.storage for view in pass_.loads}
+                done.append(attrs.evolve(pass_, writes=self.careful(pass_), is_wide=True))
+            else:
+                watches = self.watches(pass_, delicate)
+                delicate |= delicate_in(watches)
+                watches += [Watch(probe.offset, high=MOST_CANCELLED) for probe in own]
+                done.append(self.doubting(pass_, watches, delicate & written))
+        return tuple(reversed(done))
+
+    def watches(self, pass_: Pass, delicate: set[Storage]) -> list[Watch]:
+        watches = watches_of(pass_, self.work, delicate)
+        if self.work != f64 or any(map(_absorbs, pass_.values)):
+            return watches
+        return [x for x in watches if self.has_rescue and x.value.axes not in pass_.spaces]
+
+    def doubting(self, pass_: Pass, watches: list[Watch], delicate: set[Storage]) -> Pass:
+        absorbs = any(map(_absorbs, pass_.values))
+        has_sums = any(is_sum(write.value) for write in pass_.accumulations)
+        if not (watches or (has_sums and (self.work != f64 or absorbs or self.has_rescue))):
+            return attrs.evolve(pass_, writes=self.rewritten(pass_.writes, self.plain))
+        verdicts = self.verdicts(pass_, watches)
+        quick = self.rewrite([*(write.value for write in pass_.writes), *verdicts], self.plain)
+        return attrs.evolve(
+            pass_,
+            writes=tuple(attrs.evolve(w, value=quick[w.value]) for w in pass_.writes),
+            care=Care(
+                tuple(quick[verdict] for verdict in verdicts),
+                frozenset(delicate),
+                self.careful(pass_) if absorbs else None,
+            ),
+        )
+
+    def verdicts(self, pass_: Pass, watches: list[Watch]) -> list[Value]:
+        """As few bools as can be. What goes into a row's statistics speaks for the whole row."""
+        leaving = {write.value for write in pass_.accumulations}
+        reductions = [x for x in pass_.values if isinstance(x, Reduction) and x not in leaving]
+        crossed, reduced = union(*(x.over for x in reductions)), set(walk(reductions))
+        tests = []
+        for watch in watches:
+            is_late = watch.value.axes in pass_.spaces and watch.value not in reduced
+            tests += self.tests(watch, () if is_late else among(watch.value.axes, crossed))
+        groups: dict[Axes, list[Value]] = {axes: [] for axes in maximal([x.axes for x in tests])}
+        small = [x.axes for x in tests if x.axes not in pass_.spaces]
+        groups = {axes: [] for axes in maximal(small)} | groups
+        for test in dict.fromkeys(tests):
+            next(group for axes, group in groups.items() if set(test.axes) <= set(axes)).append(
+                test
+            )
+        both = functools.partial(self.build.apply, ops.logical_and, is_bool=True)
+        return [functools.reduce(both, group) for group in groups.values()]
+
+    def tests(self, watch: Watch, over: Axes) -> list[Value]:
+        build, (x, low, high, is_signed) = self.build, watch
+        if isinstance(x, Moments):
+            x, is_signed = build.statistic(x, Moment.variance), False
+        if over and not low and high == math.inf:  # a sum is the quickest way to look
+            x, over = build.total(Merge.sum, over, x), ()
+        size = build.apply(ops.abs_, x) if is_signed else x
+        least, most = (build.total(m, over, size) if over else size for m in (Merge.min, Merge.max))
+        tests = [build.apply(ops.less_equal, build.literal(low), least, is_bool=True)] * bool(low)
+        return [*tests, build.apply(ops.less, most, build.literal(high), is_bool=True)]
+
+    def plain(self, value: Value) -> Value:
+        if isinstance(value, Apply) and value.op in ops.ABSORBING:
+            return attrs.evolve(value, op=ops.ABSORBING[value.op])
+        return attrs.evolve(value, absorbs=False) if isinstance(value, Total) else value
+
+    def careful(self, pass_: Pass) -> tuple[Write, ...]:
+        def spelled_out(value: Value) -> Value:
+            if not (isinstance(value, Total) and value.absorbs):
+                return value
+            terms = self.build.apply(ops.multiply_or_zero, *value.inputs)
+            return self.build.total(Merge.sum, value.over, terms)
+
+        return self.rewritten(pass_.writes, spelled_out)
+
+    def rewritten(
+        self, writes: Sequence[Write], rule: Callable[[Value], Value]
+    ) -> tuple[Write, ...]:
+        new = self.rewrite([write.value for write in writes], rule)
+        return tuple(attrs.evolve(write, value=new[write.value]) for write in writes)
+
+    def rewrite(self, roots: list[Value], rule: Callable[[Value], Value]) -> dict[Value, Value]:
+        new: dict[Value, Value] = {}
+        for value in walk(roots):
+            inputs = tuple(new[x] for x in value.inputs)
+            if inputs == value.inputs and not _absorbs(value):
+                new[value] = value
+                continue
+            changed = rule(attrs.evolve(value, inputs=inputs))
+            new[value] = self.build.with_inputs(changed, changed.inputs)
+            if value in self.names:
+                self.names.setdefault(new[value], self.names[value])
+        return new

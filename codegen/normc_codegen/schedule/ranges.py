@@ -1,0 +1,344 @@
+"""Find the few values whose size shows whether a pass stayed in range.
+
+A value that is not finite spreads through sums and products, so a test on a row's statistics
+vouches for most of what went into them. Bounds on sizes then show that little else can overflow.
+Only where they cannot is a large value watched, element by element.
+
+Sizes here are exponents of two, and those of float32 unless `scale` stretches them.
+"""
+
+import math
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import attrs
+
+from normc_codegen.schedule.plan import Pass
+from normc_codegen.schedule.storage import Role, Storage
+from normc_codegen.schedule.values import (
+    Apply,
+    Center,
+    Count,
+    Indicator,
+    Literal,
+    Load,
+    Merge,
+    Moment,
+    Moments,
+    Reduction,
+    Round,
+    Statistic,
+    Total,
+    Value,
+    applies,
+    is_sum,
+    number_of,
+    reads_temporary,
+)
+from normc_ir import ops
+from normc_ir.core.graph import walk
+from normc_ir.core.types import DType, f16, f64
+from normc_ir.ops.composites import correct
+
+_LIMIT = 128
+_OPERAND = 80  # of a root or a divisor, either way; a gradient's cube of the root is then in range
+_FACTOR, _LEAST_FACTOR = 60, 20  # the most that a small factor of large values is allowed
+_TERM = 100  # a small term below this cannot make a sum overflow
+
+_SUMS = ops.add, ops.subtract, correct
+_PRODUCTS = ops.multiply, ops.multiply_or_zero
+_QUOTIENTS = ops.divide, ops.divide_or_zero
+_CURVES = ops.sqrt, ops.log, ops.power
+_SPREADS_FAULTS = *_SUMS, *_PRODUCTS, ops.negative, ops.abs_, ops.sqrt, ops.log
+
+
+class Watch(NamedTuple):
+    """A kernel is sure of a value if `low <= abs(value) < high`, which NaN is not."""
+
+    value: Value
+    low: float = 0.0
+    high: float = math.inf
+    is_signed: bool = True
+
+
+@attrs.frozen
+class _Range:
+    top: float = -math.inf  # of the true value, if that is finite; only `exp` makes it infinite
+    bottom: float = -math.inf
+    is_signed: bool = True
+    is_finite: bool = True  # whatever the inputs hold
+    may_underflow: bool = False
+    is_spoiled: bool = False  # it may be NaN or infinite where the true value is an ordinary number
+
+
+def _spread_from(value: Value) -> tuple[Value, ...]:
+    """The operands that cannot be NaN or infinite unless this value is too."""
+    if applies(value, *_QUOTIENTS):
+        return value.inputs[:1]
+    spreads = is_sum(value) or isinstance(value, Moments | Statistic | Center | Round)
+    return value.inputs if spreads or applies(value, *_SPREADS_FAULTS) else ()
+
+
+def _vouched_for(by: Iterable[Value], order: list[Value]) -> set[Value]:
+    found = {x for value in by for x in _spread_from(value)}
+    for value in reversed(order):
+        if value in found:
+            found.update(_spread_from(value))
+    return found
+
+
+def _is_below_its_maximum(x: Value) -> bool:
+    if not applies(x, ops.subtract) or not isinstance(peak := x.inputs[1], Total):
+        return False
+    return peak.merge is Merge.max and peak.inputs[0] is x.inputs[0]
+
+
+class _Analysis:
+    def __init__(
+        self, pass_: Pass, work: DType, delicate: Collection[Storage], bounds_parameters: bool
+    ) -> None:
+        self.pass_, self.bounds_parameters = pass_, bounds_parameters
+        self.scale = 8 if work == f64 else 1
+        self.limit = _LIMIT * self.scale
+        self.large = {space for space in pass_.spaces if space}
+        self.ranges: dict[Value, _Range] = {}
+        self.watches: dict[Value, Watch] = {}
+        # A target tests the totals that leave a block.
+        self.accumulated = {write.value for write in pass_.accumulations}
+        sums = [x for x in pass_.values if is_sum(x) or isinstance(x, Moments)]
+        self.vouched = _vouched_for(sums, pass_.values) | set(sums)
+        self.squared = {x.inputs[0] for x in sums if x.inputs[1:] == x.inputs[:1]}
+        for value in pass_.values:
+            self.ranges[value] = self.refined(value, self.range_of(value))
+        for value in sums:
+            if value not in self.accumulated:
+                self.watch(value, self.limit, is_needed=True)
+        for write in pass_.writes:
+            storage, found = write.view.storage, self.ranges[write.value]
+            value = write.value.inputs[0] if write.accumulates else write.value
+            if write.value in self.vouched and write.accumulates:
+                continue
+            if found.is_spoiled or (storage.type.dtype == f64 and self.may_overflow(found)):
+                self.watch(value, self.limit)
+            if storage in delicate and found.may_underflow:
+                self.watch(value, bottom=-_OPERAND * self.scale)
+
+    def may_overflow(self, found: _Range) -> bool:
+        return found.top > self.limit
+
+    def is_unsafe(self, found: _Range) -> bool:
+        return found.is_spoiled or self.may_overflow(found)
+
+    def refined(self, value: Value, found: _Range) -> _Range:
+        if value not in self.vouched:
+            return found
+        top = self.limit / 2 if value in self.squared else self.limit
+        return attrs.evolve(found, top=min(found.top, top), is_finite=True, is_spoiled=False)
+
+    def watch(
+        self, x: Value, top: float = math.inf, bottom: float = -math.inf, is_needed: bool = False
+    ) -> _Range:
+        """Test what is not known already, and return all that then is."""
+        found = self.ranges[x]
+        has_top = top < math.inf and (is_needed or found.top > top or found.is_spoiled)
+        if isinstance(x, Literal) or not (has_top or found.bottom < bottom):
+            return found
+        watch = self.watches.get(x) or Watch(x, is_signed=found.is_signed)
+        if has_top:
+            watch = watch._replace(high=min(watch.high, 2.0**top if top < self.limit else math.inf))
+        if found.bottom < bottom:
+            watch = watch._replace(low=2.0**bottom)
+        self.watches[x] = watch
+        top = min(found.top, top, self.limit)
+        self.ranges[x] = _Range(top, max(found.bottom, bottom), found.is_signed)
+        return self.ranges[x]
+
+    def range_of(self, value: Value) -> _Range:
+        operands = [self.ranges[x] for x in value.inputs]
+        match value:
+            case Literal(number=number):
+                size = math.log2(abs(number)) if 0 < abs(number) < math.inf else -math.inf
+                return _Range(size, size, not number >= 0, math.isfinite(number))
+            case Count() | Indicator():
+                return _Range(40 * isinstance(value, Count), is_signed=False)
+            case Load():
+                top = 16 if value.dtype == f16 else _LIMIT * (8 if value.dtype == f64 else 1)
+                is_rounded = top > self.limit or reads_temporary(value)
+                return _Range(top, is_finite=False, may_underflow=is_rounded)
+            case Center():
+                return _Range(self.limit / 2)
+            case Statistic(moment=moment):
+                return _Range(self.limit, -math.inf, moment is not Moment.variance, True, True)
+            case Reduction() if value in self.vouched:
+                is_signed = (
+                    any(x.is_signed for x in operands) and value.inputs[1:] != value.inputs[:1]
+                )
+                is_rounded = bool(operands[1:]) or operands[0].may_underflow
+                return _Range(self.limit, is_signed=is_signed, may_underflow=is_rounded)
+            case Round():
+                return attrs.evolve(operands[0], top=min(operands[0].top, _LIMIT), is_finite=False)
+        self.bound_small_operands(value)
+        if applies(value, *_SUMS):
+            return self.sum(value)
+        if applies(value, *_PRODUCTS, *_QUOTIENTS):
+            return self.product(value)
+        if applies(value, *_CURVES):
+            return self.curve(value)
+        return self.choice(value)
+
+    def bound_small_operands(self, value: Value) -> None:
+        """That is far cheaper than a test of the large result."""
+        if value.axes not in self.large or not applies(value, *_SUMS, *_PRODUCTS):
+            return
+        for x, other in value.inputs, value.inputs[::-1]:
+            found = self.ranges[x]
+            is_needed = applies(value, *ops.ABSORBING) and not found.is_finite
+            is_worth_it = is_needed or self.bounds_parameters or self.is_unsafe(found)
+            if x.axes not in self.large and is_worth_it:
+                room = self.limit - self.ranges[other].top
+                most = _FACTOR * self.scale
+                top = min(room, most) if room >= _LEAST_FACTOR else most
+                self.watch(
+                    x, _TERM * self.scale if applies(value, *_SUMS) else top, -math.inf, is_needed
+                )
+
+    def sum(self, value: Value) -> _Range:
+        a, b = (self.ranges[x] for x in value.inputs)
+        top = max(a.top, b.top) + 1
+        if top - 1 <= self.limit and min(a.top, b.top) <= self.limit - 4:
+            top = min(top, self.limit)
+        is_signed = a.is_signed or b.is_signed or not applies(value, ops.add)
+        return _Range(
+            top,
+            -math.inf if is_signed else max(a.bottom, b.bottom),
+            is_signed,
+            a.is_finite and b.is_finite and top <= self.limit,
+            a.may_underflow or b.may_underflow,
+            a.is_spoiled or b.is_spoiled or (self.may_overflow(a) and self.may_overflow(b)),
+        )
+
+    def operand(self, x: Value, feels_underflow: bool = False) -> _Range:
+        """That of a divisor or a curve, which magnify what is lost near zero."""
+        found, most = self.ranges[x], _OPERAND * self.scale
+        if x.axes not in self.large:
+            return self.watch(x, most if found.may_underflow else self.limit, -most)
+        return self.watch(x, bottom=-most) if found.may_underflow or feels_underflow else found
+
+    def product(self, value: Value) -> _Range:
+        first, second = value.inputs
+        a, b = self.ranges[first], self.ranges[second]
+        if applies(value, *_QUOTIENTS):
+            b = self.operand(second, feels_underflow=a.may_underflow)
+            if b.is_spoiled or self.limit < b.top < math.inf:
+                b = self.watch(second, self.limit)
+            # One over an exponential that overflowed is as good as one that underflowed.
+            is_finite = b.is_finite and b.bottom > -math.inf
+            b = _Range(min(-b.bottom, self.limit + 21), -b.top, b.is_signed, is_finite)
+            is_unsafe = self.is_unsafe(a)
+        else:
+            is_unsafe = self.is_unsafe(a) or self.is_unsafe(b)
+        top, bottom = min(a.top + b.top, 4 * self.limit), a.bottom + b.bottom
+        is_finite = a.is_finite and b.is_finite
+        return _Range(
+            top,
+            bottom,
+            (a.is_signed or b.is_signed) and first is not second,
+            is_finite and top <= self.limit,
+            bottom < -_OPERAND * self.scale,
+            is_unsafe or (applies(value, *ops.ABSORBING) and not is_finite),
+        )
+
+    def curve(self, value: Value) -> _Range:
+        x = self.operand(value.inputs[0])
+        is_finite = x.is_finite and not x.is_signed
+        if applies(value, ops.log):
+            is_finite &= x.bottom > -math.inf
+            return _Range(10, is_finite=is_finite, is_spoiled=self.is_unsafe(x))
+        exponent = 0.5 if applies(value, ops.sqrt) else number_of(value.inputs[1])
+        if not exponent or not math.isfinite(exponent):
+            for operand in value.inputs:
+                if self.is_unsafe(self.ranges[operand]):
+                    self.watch(operand, self.limit)
+            return _Range(4 * self.limit, is_finite=False, may_underflow=True)
+        if exponent < 0 and self.is_unsafe(x):
+            x = self.watch(value.inputs[0], self.limit)
+        bottom, top = sorted([exponent * x.bottom, exponent * x.top])
+        return _Range(
+            min(top, 4 * self.limit),
+            bottom,
+            x.is_signed and exponent != 0.5,
+            is_finite and top <= self.limit,
+            not 0 < exponent <= 1 and bottom < -_OPERAND * self.scale,
+            self.is_unsafe(x),
+        )
+
+    def choice(self, value: Value) -> _Range:
+        """Any other op takes an overflow for the huge number that it was, but may hide a NaN."""
+        numbers = [x for x in value.inputs if not x.is_bool]
+        passes_faults = applies(value, ops.negative, ops.abs_, ops.exp)
+        is_tied = value.is_bool and all(self.may_overflow(self.ranges[x]) for x in numbers)
+        for x in numbers:
+            if is_tied or (self.ranges[x].is_spoiled and not passes_faults):
+                self.watch(x, self.limit)
+        if value.is_bool or applies(value, ops.sign):
+            tiny = [x for x in numbers if self.ranges[x].may_underflow]
+            if tiny and all(self.ranges[x].bottom == -math.inf for x in numbers):
+                self.watch(tiny[0], bottom=-_TERM * self.scale)
+        found = [self.ranges[x] for x in numbers]
+        is_finite, is_spoiled = all(x.is_finite for x in found), any(x.is_spoiled for x in found)
+        if value.is_bool or applies(value, ops.sign, ops.tanh):
+            is_tiny = applies(value, ops.tanh) and found[0].may_underflow
+            return _Range(0, is_finite=is_finite, may_underflow=is_tiny)
+        if applies(value, ops.exp):
+            is_bounded = _is_below_its_maximum(numbers[0])
+            top = 0 if is_bounded else math.inf
+            return _Range(top, -math.inf, False, is_bounded and is_finite, True, is_spoiled)
+        floors = [x.bottom for x in found if not x.is_signed]
+        if applies(value, ops.maximum) and floors:
+            bottom, is_signed = max(floors), False
+        else:
+            bottom = min(x.bottom for x in found)
+            is_signed = applies(value, ops.negative) or len(floors) < len(found)
+        return _Range(
+            max(x.top for x in found),
+            bottom,
+            is_signed and not applies(value, ops.abs_),
+            is_finite and isinstance(value, Apply),
+            any(x.may_underflow for x in found),
+            is_spoiled,
+        )
+
+    @property
+    def needed(self) -> list[Watch]:
+        """Without those that ask only what another one shows."""
+        sums = filter(is_sum, self.accumulated)
+        implied = _vouched_for([*self.watches, *sums], self.pass_.values)
+        return [
+            watch
+            for value, watch in self.watches.items()
+            if value not in implied or watch.low or watch.high < math.inf
+        ]
+
+    @property
+    def cost(self) -> int:
+        return sum(watch.value.axes in self.large for watch in self.needed)
+
+
+def least_total(work: DType) -> float:
+    """A smaller sum may have lost its terms to underflow."""
+    return 2.0 ** (-_TERM * (8 if work == f64 else 1))
+
+
+def watches_of(pass_: Pass, work: DType, delicate: Collection[Storage]) -> list[Watch]:
+    """`delicate` has the temporaries in which a later pass would feel an underflow."""
+    found = _Analysis(pass_, work, delicate, bounds_parameters=False)
+    if found.cost:
+        bounded = _Analysis(pass_, work, delicate, bounds_parameters=True)
+        found = bounded if bounded.cost < found.cost else found
+    return found.needed
+
+
+def delicate_in(watches: Iterable[Watch]) -> set[Storage]:
+    loads = walk(watch.value for watch in watches if watch.low)
+    storages = (load.view.storage for load in loads if isinstance(load, Load))
+    return {storage for storage in storages if storage.role is Role.TEMPORARY}

@@ -1,0 +1,198 @@
+"""Keep a float64 program in range, by holding each row's exponent apart from its digits.
+
+A row whose squares would overflow or underflow is divided by a power of two first. That exponent
+follows the values through products and roots, and is put back at the end. Such scaling is exact,
+and an ordinary row's exponent is 0, so it has the bits that it would have without.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import attrs
+
+from normc_codegen.schedule.algebra import Builder
+from normc_codegen.schedule.axes import Axes, among, union
+from normc_codegen.schedule.plan import Write
+from normc_codegen.schedule.values import (
+    Center,
+    Load,
+    Merge,
+    Moment,
+    Moments,
+    Reduction,
+    Statistic,
+    Value,
+    applies,
+    is_sum,
+    ldexp,
+    number_of,
+)
+from normc_ir import ops
+from normc_ir.core.graph import walk
+from normc_ir.core.node import Op
+from normc_ir.core.types import f64
+
+_ORDINARY = 2.0**200  # a row within this factor of 1 is left alone
+_GRAIN = 64  # an exponent is a multiple of this, so that roots leave it whole
+_MOST_SHIFT = 2040  # beyond which everything is zero or infinite anyway
+_PRODUCTS = ops.multiply, ops.multiply_or_zero
+_QUOTIENTS = ops.divide, ops.divide_or_zero
+
+
+class _Scaled(NamedTuple):
+    """The number `digits * 2 ** exponent`. The exponent is a multiple of `grain`."""
+
+    digits: Value
+    exponent: Value
+    grain: int = _GRAIN
+
+
+def rows_to_rescale(writes: Sequence[Write]) -> dict[Value, Axes]:
+    """The factors of the sums that something is divided by, each with the axes of those sums."""
+    values = walk(write.value for write in writes)
+    divisors = [x.inputs[1] for x in values if applies(x, *_QUOTIENTS)]
+    divisors += [x.inputs[0] for x in values if applies(x, ops.sqrt, ops.power)]
+    wide: set[Value] = set()  # those that can be as large as a float64 input
+    for x in values:
+        is_bounded = x.is_bool or applies(x, ops.exp, ops.tanh, ops.log, ops.sign)
+        if (isinstance(x, Load) and x.dtype == f64) or not (
+            is_bounded or wide.isdisjoint(x.inputs)
+        ):
+            wide.add(x)
+    summed: dict[Value, Axes] = {}
+    rows: dict[Value, Axes] = {}
+    for x in reversed(walk(divisors)):
+        over = among(summed.get(x, ()), x.axes)
+        if isinstance(x, Reduction) and (is_sum(x) or isinstance(x, Moments)):
+            over = union(over, x.over)
+        elif over and not applies(x, *_PRODUCTS, *_QUOTIENTS, ops.abs_, ops.negative, ops.power):
+            if x in wide and not isinstance(x, Center):
+                rows[x] = over
+            continue
+        for operand in x.inputs:
+            summed[operand] = union(summed.get(operand, ()), over)
+    return rows
+
+
+class _Rescaler:
+    def __init__(self, build: Builder) -> None:
+        self.build, self.zero = build, build.literal(0.0)
+
+    def apply(self, op: Op, *operands: Value | float) -> Value:
+        inputs = [x if isinstance(x, Value) else self.build.literal(float(x)) for x in operands]
+        if op in (ops.add, ops.subtract) and inputs[1] is self.zero:
+            return inputs[0]
+        if op is ops.add and inputs[0] is self.zero:
+            return inputs[1]
+        if op is ops.subtract and inputs[0] is inputs[1]:
+            return self.zero
+        if op is ops.subtract and inputs[0] is self.zero:
+            return self.build.apply(ops.negative, inputs[1])
+        is_bool = op in (ops.less, ops.not_equal, ops.logical_and)
+        return self.build.apply(op, *inputs, is_bool=is_bool)
+
+    def whole(self, x: Value) -> Value:
+        """The nearest whole number."""
+        return self.apply(ops.subtract, self.apply(ops.add, x, 1.5 * 2**52), 1.5 * 2**52)
+
+    def at(self, x: _Scaled, exponent: Value) -> Value:
+        """Its digits for another exponent."""
+        shift = self.apply(ops.subtract, x.exponent, exponent)
+        if number_of(shift) == 0 or number_of(x.digits) in (0, math.inf, -math.inf):
+            return x.digits
+        shift = self.apply(ops.minimum, self.apply(ops.maximum, shift, -_MOST_SHIFT), _MOST_SHIFT)
+        return self.apply(ldexp, x.digits, shift)
+
+    def normalized(self, x: _Scaled, over: Axes) -> _Scaled:
+        peak = self.build.total(Merge.max, over, self.apply(ops.abs_, x.digits))
+        size = self.apply(ops.log, peak)
+        distance = self.apply(ops.abs_, size)
+        is_extreme = self.apply(
+            ops.logical_and,
+            self.apply(ops.less, math.log(_ORDINARY), distance),
+            self.apply(ops.less, distance, math.inf),
+        )
+        grains = self.whole(self.apply(ops.divide, size, _GRAIN * math.log(2)))
+        shift = self.apply(ops.where, is_extreme, self.apply(ops.multiply, grains, _GRAIN), 0)
+        digits = self.apply(ldexp, x.digits, self.apply(ops.negative, shift))
+        return _Scaled(digits, self.apply(ops.add, x.exponent, shift), x.grain)
+
+    def common(self, a: _Scaled, b: _Scaled) -> _Scaled:
+        """An exponent that suits the larger of the two."""
+        grain = min(a.grain, b.grain)
+        if a.exponent is b.exponent or number_of(b.digits) in (0, math.inf, -math.inf):
+            return a._replace(grain=grain)
+        axes = union(a.exponent.axes, b.exponent.axes)
+        if union(axes, a.digits.axes, b.digits.axes) != axes:  # an exponent must stay small
+            return _Scaled(a.digits, self.apply(ops.maximum, a.exponent, b.exponent), grain)
+        is_first = self.apply(
+            ops.less, self.apply(ops.abs_, self.at(b, a.exponent)), self.apply(ops.abs_, a.digits)
+        )
+        is_first = self.build.apply(
+            ops.logical_or,
+            is_first,
+            self.build.apply(ops.equal, b.digits, self.zero, is_bool=True),
+            is_bool=True,
+        )
+        is_first = self.apply(ops.logical_and, is_first, self.apply(ops.not_equal, a.digits, 0))
+        return _Scaled(a.digits, self.apply(ops.where, is_first, a.exponent, b.exponent), grain)
+
+    def value(self, value: Value, operands: list[_Scaled]) -> _Scaled:
+        def on(digits: Sequence[Value], exponent: Value, grain: int = _GRAIN) -> _Scaled:
+            return _Scaled(self.build.with_inputs(value, digits), exponent, grain)
+
+        digits, exponents = [x.digits for x in operands], [x.exponent for x in operands]
+        if all(exponent is self.zero for exponent in exponents):
+            return on(digits, self.zero)
+        first, grain = operands[0], min(x.grain for x in operands)
+        add = functools.partial(self.apply, ops.add)
+        if isinstance(value, Reduction):
+            exponent = functools.reduce(add, exponents)
+            if not among(value.over, exponent.axes):
+                return on(digits, exponent, grain)
+            largest = _Scaled(digits[0], exponent)
+            return on([self.at(largest, self.zero), *digits[1:]], self.zero)
+        if isinstance(value, Center):
+            moments = operands[1]
+            return on([*moments.digits.inputs, moments.digits], moments.exponent, grain)
+        if isinstance(value, Statistic):
+            is_square = value.moment is Moment.variance
+            return on(digits, add(*exponents * 2) if is_square else first.exponent, grain)
+        if applies(value, *_PRODUCTS, *_QUOTIENTS):
+            combine = ops.add if applies(value, *_PRODUCTS) else ops.subtract
+            return on(digits, self.apply(combine, *exponents), grain)
+        if applies(value, ops.negative, ops.abs_, ops.sign):
+            return on(digits, self.zero if applies(value, ops.sign) else first.exponent, grain)
+        if applies(value, ops.sqrt) and grain > 1:
+            return on(digits, self.apply(ops.multiply, first.exponent, 0.5), grain // 2)
+        if applies(value, ops.power) and (power := number_of(digits[1])) and abs(power) < 16:
+            exponent = self.apply(ops.multiply, first.exponent, power)
+            rest = self.apply(
+                ops.power, 2, self.apply(ops.subtract, exponent, self.whole(exponent))
+            )
+            scaled = self.apply(ops.multiply, self.build.with_inputs(value, digits), rest)
+            return _Scaled(scaled, self.whole(exponent), 1)
+        if value.is_bool or applies(
+            value, ops.add, ops.subtract, ops.maximum, ops.minimum, ops.where
+        ):
+            a, b = operands[-2:]
+            _, exponent, grain = self.common(*((b, a) if a.exponent is self.zero else (a, b)))
+            digits[-2:] = self.at(a, exponent), self.at(b, exponent)
+            return on(digits, self.zero if value.is_bool else exponent, grain)
+        return on([self.at(x, self.zero) for x in operands], self.zero)
+
+
+def rescaled(writes: Sequence[Write], build: Builder, names: dict[Value, str]) -> list[Write]:
+    rows, rescaler = rows_to_rescale(writes), _Rescaler(build)
+    scaled: dict[Value, _Scaled] = {}
+    for value in walk(write.value for write in writes):
+        scaled[value] = rescaler.value(value, [scaled[x] for x in value.inputs])
+        if value in rows:
+            scaled[value] = rescaler.normalized(scaled[value], rows[value])
+        if value in names:
+            names.setdefault(scaled[value].digits, names[value])
+        if scaled[value].exponent is not rescaler.zero:
+            names.setdefault(scaled[value].exponent, "exponent")
+    return [attrs.evolve(w, value=rescaler.at(scaled[w.value], rescaler.zero)) for w in writes]
