@@ -1,9 +1,10 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
+OLDEST ?= .venv-oldest
 AARCH64 = PYTHONPATH=.venv-aarch64/packages:src:ir:codegen \
 	qemu-aarch64-static -L .venv-aarch64/root .venv-aarch64/root/usr/bin/python3.11
 
-.PHONY: demo test lint test-models campaign test-aarch64
+.PHONY: demo test lint test-models campaign test-oldest test-aarch64
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py
@@ -26,6 +27,10 @@ campaign: .venv/ready
 	.venv/bin/python tests/campaign.py programs 0 2000 --target native
 	.venv/bin/python tests/campaign.py text 0 10000
 
+# With each `>=` in pyproject.toml as `==`. Needs Python 3.11, and several GB for torch.
+test-oldest: $(OLDEST)/ready
+	$(OLDEST)/bin/python -m pytest
+
 # Needs Debian's qemu-user-static and mmdebstrap.
 test-aarch64: .venv-aarch64/ready
 	$(AARCH64) -m pytest -p no:cacheprovider tests/test_vector_math.py
@@ -40,6 +45,13 @@ test-aarch64: .venv-aarch64/ready
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(OLDEST)/ready: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install --quiet --editable . \
+		$$(grep -oE '[][a-z0-9_]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/') \
+		distributed onnxruntime onnxscript mpmath matplotlib ruff
 	touch $@
 
 .venv-aarch64/ready: .venv/ready

@@ -70,7 +70,7 @@ def calls(case, layout, folder):
         return functools.partial(function, data, *groups, *map(convert, rest), **options)
 
     on_dask = through(program.function, da.from_array(x, name=False))()
-    as_tensor = normc.interop.torch._as_tensor
+    as_tensor = normc.interop.torch.kernels.as_tensor
     return [
         functools.partial(program.textbook, np, x, *rest),
         through(program.function),

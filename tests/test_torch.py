@@ -15,7 +15,7 @@ import transformer_norms
 from campaign import agrees, derived
 from catalog import CATALOG
 from normc.checking.samples import sample_inputs
-from normc.interop.torch_ops import evaluate
+from normc.interop.torch.ops import evaluate
 from random_graphs import random_graph
 from support import as_tuple, double, normal
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils._device import DeviceContext
 
 from normc_ir import ops
 from normc_ir.core.graph import Graph, walk
@@ -18,19 +19,31 @@ from normc_ir.passes.simplify import optimize
 Axes = tuple[int, ...]
 
 
+def is_in_transform() -> bool:
+    """Whether this is forward mode or `torch.func`, which need a rule for every op."""
+    return bool(
+        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def _has_function_mode() -> bool:
+    """A default device is a mode too, but it records nothing."""
+    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    return not all(isinstance(mode, DeviceContext) for mode in modes)
+
+
 def is_transformed() -> bool:
     """Whether torch is recording or transforming ops now, and so would miss a kernel's work."""
     return bool(
         torch.compiler.is_compiling()
         or torch._C._get_tracing_state()
         or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
+        or (torch._C._is_torch_function_mode_enabled() and _has_function_mode())
+        or is_in_transform()
     )
 
 
-def _torch_type(dtype: DType) -> Any:
+def torch_type(dtype: DType) -> Any:
     return getattr(torch, dtype.numpy_name)
 
 
@@ -47,9 +60,9 @@ def _centered(x: torch.Tensor, axes: Axes) -> torch.Tensor:
 # An op that is not here is torch's function of the same name, or else has a body.
 _RULES: dict[Op, Callable[..., torch.Tensor]] = {
     ops.constant: lambda value, dtype: _widened(
-        torch.tensor(value.astype(float if dtype.is_float else bool))
+        torch.tensor(value.astype(float if dtype.is_float else bool), device="cpu")
     ),
-    ops.size: lambda of: torch.ones((), dtype=torch.float64) * of,
+    ops.size: lambda of: torch.ones((), dtype=torch.float64, device="cpu") * of,
     ops.negative: torch.neg,
     ops.subtract: torch.sub,
     ops.multiply: torch.mul,
@@ -61,7 +74,7 @@ _RULES: dict[Op, Callable[..., torch.Tensor]] = {
     ops.equal: torch.eq,
     ops.not_equal: torch.ne,
     ops.clip: torch.clamp,
-    ops.cast: lambda x, dtype: _widened(x.to(_torch_type(dtype))),
+    ops.cast: lambda x, dtype: _widened(x.to(torch_type(dtype))),
     ops.retype: lambda x, dtype: x,
     ops.stop_gradient: torch.Tensor.detach,
     ops.checked_eps: lambda x: x,
@@ -77,12 +90,18 @@ _RULES: dict[Op, Callable[..., torch.Tensor]] = {
 }
 
 
-def evaluate(graph: Graph, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """The graph's outputs. Symbolic sizes stay whatever torch has them as."""
-    graph, sizes = optimize(graph), dict[str, Any]()
+def sizes_in(graph: Graph, tensors: Sequence[torch.Tensor]) -> dict[str, Any]:
+    """The graph's symbolic sizes for these inputs, as whatever torch has them as."""
+    sizes: dict[str, Any] = {}
     for source in graph.size_sources:
         length = tensors[source.input].shape[source.axis]
         sizes[source.symbol] = length // resolve(source.divisor, sizes)
+    return sizes
+
+
+def evaluate(graph: Graph, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    graph = optimize(graph)
+    sizes = sizes_in(graph, tensors)
     # The reshape makes a recorded program refuse other values of a size that the graph fixes.
     values = {
         node: _widened(x.reshape(node.shape.resolve(sizes)))
@@ -105,4 +124,4 @@ def evaluate(graph: Graph, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor
         return values[root]
 
     # A copy, since an output may be an input, or a broadcast.
-    return [value_of(y).to(_torch_type(y.dtype)).clone() for y in graph.outputs]
+    return [value_of(y).to(torch_type(y.dtype)).clone() for y in graph.outputs]

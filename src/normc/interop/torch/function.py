@@ -1,0 +1,104 @@
+"""A program as a function of torch tensors."""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from normc.interop.torch import kernels
+from normc.interop.torch.autograd import call
+from normc.interop.torch.dynamo import PROGRAMS, call_from_dynamo
+from normc.interop.torch.ops import is_transformed
+from normc.jit.jitted import Jitted
+from normc.tracing.trace import name_of
+from normc_ir.core.errors import DTypeError
+
+_NUMPY_FLOATS = torch.float32, torch.float64, torch.float16
+_STRIDED = torch.strided
+
+
+def _without_gradients(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+    """The arguments as arrays, if the call is the usual one of inference and needs nothing else."""
+    if kwargs and any(isinstance(value, torch.Tensor) for value in kwargs.values()):
+        return None
+    plain = []
+    for value in args:
+        if isinstance(value, torch.Tensor):
+            is_usual = value.dtype in _NUMPY_FLOATS and value.is_cpu and value.layout is _STRIDED
+            if not is_usual or value.is_nested or (value.requires_grad and torch.is_grad_enabled()):
+                return None
+            value = value.numpy(force=True)
+        plain.append(value)
+    return tuple(plain)
+
+
+def _checked(name: str, position: int, value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    label = f"{name}: argument {position + 1}"
+    if not value.is_cpu or value.layout != torch.strided or value.is_nested:
+        kind = "nested" if value.is_nested else value.layout
+        raise DTypeError(f"{label} must be a dense CPU tensor, got a {kind} one on {value.device}")
+    value = kernels.as_input(value)
+    if value.dtype not in (*_NUMPY_FLOATS, torch.bfloat16, torch.bool):
+        raise DTypeError(
+            f"{label} must hold bools, integers or floats of 16 to 64 bits, got {value.dtype}"
+        )
+    return value
+
+
+def _call(key: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    values = [_checked(name, i, value) for i, value in enumerate((*args, *kwargs.values()))]
+    if torch.compiler.is_dynamo_compiling():
+        results = call_from_dynamo(key, values, list(kwargs))
+    else:
+        results = call(PROGRAMS[key], values, list(kwargs))
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+class _Function:
+    def __init__(self, jitted: Jitted) -> None:
+        # With one key per program, the layers of a model can share what torch compiles.
+        self.key = f"{id(jitted.function)} {id(jitted.symbolic_axes)} {jitted.target}"
+        self.jitted, self.name = PROGRAMS.setdefault(self.key, jitted), name_of(jitted)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Function, (self.jitted,)
+
+    def __repr__(self) -> str:
+        return f"<normc.torch function {self.name}>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_eager = not (torch.compiler.is_dynamo_compiling() or is_transformed())
+        if is_eager and (plain := _without_gradients(args, kwargs)):
+            kernel, arrays = self.jitted.resolve(plain, kwargs)
+            return kernels.as_tensors(kernel(*arrays))
+        return _call(self.key, self.name, *args, **kwargs)
+
+
+def _make(program: Callable[..., Any], target: str) -> _Function:
+    return _Function(Jitted(program, target))
+
+
+_MADE_IN_DYNAMO: list[_Function] = []
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _key_and_name(program: Callable[..., Any], target: str) -> tuple[str, str]:
+    """Dynamo cannot make a function itself. This one lives on, as the compiled code does."""
+    _MADE_IN_DYNAMO.append(made := _make(program, target))
+    return made.key, made.name
+
+
+def function(program: Callable[..., Any], target: str = "auto") -> Callable[..., Any]:
+    """`program` as a function of CPU tensors, with derivatives of any order.
+
+    Tensors are inputs; other arguments are treated as under `nc.jit`.
+    """
+    if not torch.compiler.is_dynamo_compiling():
+        return _make(program, target)
+    if isinstance(program, (Jitted, FunctionType)) and "<locals>" not in program.__qualname__:
+        return functools.partial(_call, *_key_and_name(program, target))
+    return torch.compiler.disable(_make)(program, target)  # type: ignore[no-any-return, no-untyped-call]
