@@ -6,28 +6,51 @@ runs that on fake tensors. A graph holds only tensors and numbers, so all else g
 
 import uuid
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
-from normc.interop.torch import kernels
-from normc.interop.torch.autograd import call
-from normc.interop.torch.compiled import call_opaquely
-from normc.interop.torch.ops import is_in_transform
-from normc.interop.torch.state import while_unchanged
+from normc.interop.torch import kernels, opaque
+from normc.interop.torch.graphs import trace_call
+from normc.interop.torch.ops import evaluate, is_in_transform, is_transformed
 from normc.jit.jitted import Jitted
+from normc_ir.core.errors import TraceError
+from normc_ir.core.graph import Graph
 
 PROGRAMS = weakref.WeakValueDictionary[str, Jitted]()
 _CONSTANTS: dict[str, tuple[Jitted, tuple[Any, ...]]] = {}
+_GRAPHS: dict[str, tuple[str, Callable[[], Graph]]] = {}
+
+
+def call(jitted: Jitted, values: Sequence[Any], keywords: Sequence[str]) -> Sequence[torch.Tensor]:
+    """Run a kernel, or torch's own ops where something records or transforms them."""
+    if is_transformed():
+        graph, inputs, _ = trace_call(jitted, values, keywords)
+        return evaluate(graph, inputs)
+    bound = kernels.bind(jitted, values, keywords)
+    return kernels.apply(bound.kernel, bound.inputs(values))
+
+
+@torch.library.custom_op("normc::true_if_unchanged", mutates_args=())
+def _true_if_unchanged(key: str) -> torch.Tensor:
+    text, trace_again = _GRAPHS[key]
+    if str(graph := trace_again()) != text:
+        raise TraceError(
+            f"{graph.name}: state that the program reads changed after torch.compile fixed it "
+            "inside a transform such as vmap or grad; pass that state as an argument"
+        )
+    return torch.ones((), dtype=torch.bool, device="cpu")
+
+
+_true_if_unchanged.register_fake(lambda key: torch.empty((), dtype=torch.bool, device="cpu"))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _register(program: str, *constants: Any) -> str:
-    values = [kernels.as_scalar(x) if isinstance(x, torch.Tensor) else x for x in constants]
-    _CONSTANTS[key := uuid.uuid4().hex] = PROGRAMS[program], tuple(values)
+    _CONSTANTS[key := uuid.uuid4().hex] = PROGRAMS[program], constants
     return key
 
 
@@ -35,16 +58,14 @@ def _register(program: str, *constants: Any) -> str:
 def _call_in_graph(key: str, operands: list[Any], keywords: list[str]) -> Sequence[torch.Tensor]:
     jitted, constants = _CONSTANTS[key]
     values = [x if fixed is None else fixed for x, fixed in zip(operands, constants, strict=True)]
-    if torch.compiler.is_exporting():
+    if torch.compiler.is_exporting() or not any(map(is_fake, operands)):
         return call(jitted, values, keywords)
-    carriers = {i: operands[i] for i, x in enumerate(values) if isinstance(x, np.integer)}
-    is_compiling = any(map(is_fake, operands))
-    if is_compiling and not is_in_transform():
-        return call_opaquely(jitted, values, keywords, carriers)
-    for position, tensor in carriers.items():
-        values[position] = tensor if is_compiling else kernels.as_scalar(tensor)
-    results = call(jitted, values, keywords)
-    return while_unchanged(jitted, values, results) if is_compiling else results
+    if not is_in_transform():
+        return opaque.record(jitted, values, keywords)
+    graph, inputs, trace_again = trace_call(jitted, values, keywords)
+    _GRAPHS[key := uuid.uuid4().hex] = str(graph), trace_again
+    is_current = _true_if_unchanged(key)  # an op whose result has no use would be dropped
+    return [y * is_current for y in evaluate(graph, inputs)]
 
 
 def _fits_in_graph(value: Any) -> bool:
@@ -53,17 +74,8 @@ def _fits_in_graph(value: Any) -> bool:
     return value is None or isinstance(value, torch.Tensor) or type(value) in (int, float, bool)
 
 
-def _operand_and_constant(value: Any) -> tuple[Any, Any]:
-    """A NumPy integer is both: it may change with no new compilation, yet a trace needs it."""
-    if not isinstance(value, np.ndarray):  # which NumPy's scalars are too, for Dynamo
-        return (value, None) if _fits_in_graph(value) else (None, value)
-    tensor = torch.from_numpy(value)
-    if tensor.ndim == 0 and kernels.is_integer(tensor):
-        return tensor, tensor
-    return kernels.as_input(tensor), None
-
-
 def call_from_dynamo(program: str, values: list[Any], keywords: list[str]) -> Any:
-    pairs = [_operand_and_constant(value) for value in values]
-    key = _register(program, *[constant for _, constant in pairs])
-    return _call_in_graph(key, [operand for operand, _ in pairs], keywords)
+    # For Dynamo, NumPy's scalars are arrays too.
+    values = [torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in values]
+    key = _register(program, *[None if _fits_in_graph(x) else x for x in values])
+    return _call_in_graph(key, [x if _fits_in_graph(x) else None for x in values], keywords)

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 
 from normc.interop.torch import kernels
-from normc.interop.torch.autograd import call
-from normc.interop.torch.dynamo import PROGRAMS, call_from_dynamo
+from normc.interop.torch.dynamo import PROGRAMS, call, call_from_dynamo
 from normc.interop.torch.ops import is_transformed
 from normc.jit.jitted import Jitted
 from normc.tracing.trace import name_of
 from normc_ir.core.errors import DTypeError
 
 _NUMPY_FLOATS = torch.float32, torch.float64, torch.float16
+_INTEGERS = {getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)}
+_DTYPES = *_NUMPY_FLOATS, torch.bfloat16, torch.bool, *_INTEGERS
 _STRIDED = torch.strided
 
 
@@ -34,23 +35,22 @@ def _without_gradients(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[A
     return tuple(plain)
 
 
-def _checked(name: str, position: int, value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    label = f"{name}: argument {position + 1}"
-    if not value.is_cpu or value.layout != torch.strided or value.is_nested:
-        kind = "nested" if value.is_nested else value.layout
-        raise DTypeError(f"{label} must be a dense CPU tensor, got a {kind} one on {value.device}")
-    value = kernels.as_input(value)
-    if value.dtype not in (*_NUMPY_FLOATS, torch.bfloat16, torch.bool):
-        raise DTypeError(
-            f"{label} must hold bools, integers or floats of 16 to 64 bits, got {value.dtype}"
-        )
-    return value
+def _check(name: str, position: int, tensor: torch.Tensor) -> None:
+    if not tensor.is_cpu or tensor.layout != _STRIDED or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else tensor.layout
+        fault = f"be a dense CPU tensor, got a {kind} one on {tensor.device}"
+    elif tensor.dtype not in _DTYPES:
+        fault = f"hold bools, integers or floats of 16 to 64 bits, got {tensor.dtype}"
+    else:
+        return
+    raise DTypeError(f"{name}: argument {position + 1} must {fault}")
 
 
 def _call(key: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    values = [_checked(name, i, value) for i, value in enumerate((*args, *kwargs.values()))]
+    values = [*args, *kwargs.values()]
+    for position, value in enumerate(values):
+        if isinstance(value, torch.Tensor):
+            _check(name, position, value)
     if torch.compiler.is_dynamo_compiling():
         results = call_from_dynamo(key, values, list(kwargs))
     else:
@@ -99,6 +99,7 @@ def function(program: Callable[..., Any], target: str = "auto") -> Callable[...,
     """
     if not torch.compiler.is_dynamo_compiling():
         return _make(program, target)
-    if isinstance(program, (Jitted, FunctionType)) and "<locals>" not in program.__qualname__:
+    source = program.function if isinstance(program, Jitted) else program
+    if isinstance(source, FunctionType) and "<locals>" not in source.__qualname__:
         return functools.partial(_call, *_key_and_name(program, target))
     return torch.compiler.disable(_make)(program, target)  # type: ignore[no-any-return, no-untyped-call]

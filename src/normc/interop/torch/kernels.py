@@ -1,25 +1,18 @@
-"""Find and run kernels for torch tensors."""
+"""Find and run kernels for torch tensors, under autograd."""
 
 import functools
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from normc.interop.torch.ops import evaluate, is_transformed
 from normc.jit.jitted import Jitted
 from normc.jit.kernel import Kernel, compile_graph
 from normc.tracing.trace import Arguments
 from normc_ir.core.types import Array, bf16
 from normc_ir.passes.derivatives import vjp
-
-SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
-
-
-def numpy_type(tensor: torch.Tensor) -> np.dtype[Any]:
-    name = str(tensor.dtype).removeprefix("torch.")
-    return bf16.dtype if name == "bfloat16" else np.dtype(name)
 
 
 def as_array(tensor: torch.Tensor) -> Array:
@@ -39,77 +32,28 @@ def as_tensors(results: Array | tuple[Array, ...]) -> Any:
     return tuple(map(as_tensor, results)) if isinstance(results, tuple) else as_tensor(results)
 
 
-def as_scalar(tensor: torch.Tensor) -> Any:
-    return numpy_type(tensor).type(tensor.item())
-
-
-def is_integer(tensor: torch.Tensor) -> bool:
-    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
-
-
-def as_input(tensor: torch.Tensor) -> torch.Tensor:
-    """Graphs have no integers."""
-    return tensor.double() if is_integer(tensor) else tensor
-
-
-def example(number: Any) -> Any:
-    """The value that a symbolic number has now, or any value if only the data can tell."""
-    if not isinstance(number, SYMBOLIC):
-        return number
-    return number.node.pytype(2 if number.node.hint is None else number.node.hint)
-
-
-def fixed(value: Any) -> Any:
-    """`value` without symbolic numbers. What torch records then serves only for those values."""
-    if isinstance(value, SYMBOLIC):
-        return value.node.pytype(value)
-    if type(value) in (tuple, list, torch.Size):
-        return type(value)(map(fixed, value))
-    return value
-
-
-def stand_in(tensor: torch.Tensor) -> Array:
-    """An array of the same type, for a tensor whose values may not exist."""
-    with warnings.catch_warnings():  # torch.jit.trace cannot know that the graph stays general
-        warnings.simplefilter("ignore", torch.jit.TracerWarning)  # type: ignore[attr-defined]
-        shape = [int(example(size)) for size in tensor.shape]
-    return np.broadcast_to(np.zeros((), numpy_type(tensor)), shape)
-
-
-class Bound(NamedTuple):
-    """A call's kernel. NumPy arrays and numbers may be inputs of it, as well as tensors."""
-
-    kernel: Kernel
-    sources: list[int | torch.Tensor]  # each input's position in the call, or else its value
-
-    def tensors(self, values: Sequence[Any]) -> list[torch.Tensor]:
-        """The kernel's inputs, for a call with these arguments."""
-        return [values[x] if isinstance(x, int) else x for x in self.sources]
-
-    def input_at(self, position: int) -> int | None:
-        inputs = {x: index for index, x in enumerate(self.sources) if isinstance(x, int)}
-        return inputs.get(position)
-
-
 def split(values: Sequence[Any], keywords: Sequence[str]) -> Arguments:
     """The last of a call's values go by the keywords."""
     count = len(values) - len(keywords)
     return tuple(values[:count]), dict(zip(keywords, values[count:], strict=True))
 
 
-def bind(
-    jitted: Jitted,
-    values: Sequence[Any],
-    keywords: Sequence[str],
-    view: Callable[[torch.Tensor], Array],
-) -> Bound:
-    """Resolve a call, with `view` of each tensor in its place."""
-    views = {i: view(x) for i, x in enumerate(values) if isinstance(x, torch.Tensor)}
-    given = [views.get(i, x) for i, x in enumerate(values)]
+class Bound(NamedTuple):
+    """A call's kernel. Its inputs may also be arrays, numbers, and integers made float."""
+
+    kernel: Kernel
+    sources: list[int | Array]  # each input's position in the call, or else its value
+
+    def inputs(self, values: Sequence[Any]) -> list[torch.Tensor]:
+        return [values[x] if isinstance(x, int) else as_tensor(x) for x in self.sources]
+
+
+def bind(jitted: Jitted, values: Sequence[Any], keywords: Sequence[str]) -> Bound:
+    given = [as_array(x) if isinstance(x, torch.Tensor) else x for x in values]
     kernel, arrays = jitted.resolve(*split(given, keywords))
-    positions = {id(array): position for position, array in views.items()}
-    sources = [positions[id(x)] if id(x) in positions else as_tensor(np.array(x)) for x in arrays]
-    return Bound(kernel, sources)
+    positions = {id(x): i for i, x in enumerate(given) if x is not values[i]}
+    # A copy, since autograd would not notice a change to an array before the backward pass.
+    return Bound(kernel, [positions[id(x)] if id(x) in positions else np.array(x) for x in arrays])
 
 
 def run(kernel: Kernel, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
@@ -125,9 +69,35 @@ def backward_kernel(kernel: Kernel, wanted: tuple[int, ...]) -> Kernel:
 
 
 def true_at(needs: Iterable[bool]) -> tuple[int, ...]:
-    return tuple(index for index, need in enumerate(needs) if need)
+    return tuple([index for index, need in enumerate(needs) if need])
 
 
 def spread(gradients: Iterable[torch.Tensor], needs: Iterable[bool]) -> list[torch.Tensor | None]:
     remaining = iter(gradients)
     return [next(remaining) if need else None for need in needs]
+
+
+class _Apply(torch.autograd.Function):
+    """Its backward pass applies another kernel in the same way, so derivatives nest."""
+
+    @staticmethod
+    def forward(ctx: Any, kernel: Kernel, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.kernel = kernel
+        ctx.save_for_backward(*tensors)
+        return tuple(run(kernel, tensors))
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        needs, outputs = ctx.needs_input_grad[1:], ctx.kernel.graph.outputs
+        floats = [x for x, node in zip(cotangents, outputs, strict=True) if node.dtype.is_float]
+        kernel, tensors = backward_kernel(ctx.kernel, true_at(needs)), [*ctx.saved_tensors, *floats]
+        # Batched gradients have a vmap of their own, which shows only on the tensors.
+        if is_transformed() or any(map(torch._C._functorch.is_legacy_batchedtensor, floats)):
+            return None, *spread(evaluate(kernel.graph, tensors), needs)
+        return None, *spread(apply(kernel, tensors), needs)
+
+
+def apply(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return _Apply.apply(kernel, *tensors)  # type: ignore[no-any-return, no-untyped-call]
+    return run(kernel, tensors)

@@ -14,32 +14,36 @@ import numpy as np
 import torch
 
 from normc.interop.torch import kernels
-from normc.interop.torch.ops import torch_type
+from normc.interop.torch.graphs import example, fixed, trace_call
+from normc.interop.torch.ops import sizes_in, torch_type
 from normc.jit.jitted import Jitted
 from normc.jit.kernel import Kernel
 from normc.tracing.trace import name_of
 from normc_ir.core.errors import TraceError
 from normc_ir.core.node import Node
+from normc_ir.core.sizes import resolve
 
 Tensors = list[torch.Tensor]
 
 
-class Call(NamedTuple):
+class _Call(NamedTuple):
     jitted: Jitted
     values: list[Any]  # with None for each tensor
     keywords: Sequence[str]
     positions: list[int]  # among the values, of the op's tensors; some of those carry a number
     outputs: Sequence[Node]  # for their ranks and dtypes
+    is_grad_enabled: bool
 
     def filled(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         values = list(self.values)
         for position, tensor in zip(self.positions, tensors, strict=True):
-            number = values[position]
-            values[position] = tensor if number is None else type(number)(tensor.item())
+            values[position] = tensor if values[position] is None else tensor.item()
         return values
 
     def bind(self, values: Sequence[Any]) -> kernels.Bound:
-        return kernels.bind(self.jitted, values, self.keywords, kernels.as_array)
+        # An op runs without gradients, which would let the program read a parameter as a constant.
+        with torch.set_grad_enabled(self.is_grad_enabled):
+            return kernels.bind(self.jitted, values, self.keywords)
 
     def result_types(self, sizes: Sequence[int]) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """`sizes` are those of all the results, one after the other."""
@@ -47,7 +51,7 @@ class Call(NamedTuple):
         return [(tuple(next(rest) for _ in y.shape), torch_type(y.dtype)) for y in self.outputs]
 
 
-_CALLS: dict[str, Call] = {}
+_CALLS: dict[str, _Call] = {}
 _TICKETS: dict[int, kernels.Bound] = {}
 _serial_numbers = itertools.count()
 
@@ -69,11 +73,11 @@ def _call(key: str, sizes: list[int], tensors: Tensors) -> Tensors:
     """The results, and then a ticket."""
     call = _CALLS[key]
     bound = call.bind(values := call.filled(tensors))
-    results = _run(bound.kernel, bound.tensors(values))
+    results = _run(bound.kernel, bound.inputs(values))
     if [(y.shape, y.dtype) for y in results] != call.result_types(sizes):
         raise TraceError(
             f"{name_of(call.jitted)}: under torch.compile, the results' shapes and dtypes must not "
-            "depend on a float, a NumPy scalar or outside state; choose them by a Python int"
+            "depend on a float or on outside state; choose them by a Python int"
         )
     return [*results, _ticket_for(bound)]
 
@@ -95,8 +99,9 @@ def _derive(key: str, orders: str, ticket: torch.Tensor, tensors: Tensors) -> Te
     count = len(call.positions)
     values, cotangents = call.filled(tensors[:count]), tensors[count:]
     bound = _TICKETS.get(int(ticket)) or call.bind(values)  # a hook may have saved only a copy
-    kernel, inputs = bound.kernel, [*bound.tensors(values), *cotangents]
-    index_of = [*map(bound.input_at, call.positions), *range(len(bound.sources), len(inputs))]
+    kernel, inputs = bound.kernel, [*bound.inputs(values), *cotangents]
+    input_at = {x: index for index, x in enumerate(bound.sources) if isinstance(x, int)}
+    index_of = [*map(input_at.get, call.positions), *range(len(bound.sources), len(inputs))]
     for wanted in _parse(orders):
         kernel = kernels.backward_kernel(kernel, tuple(index_of[index] for index in wanted))
     return _run(kernel, inputs)
@@ -131,8 +136,38 @@ _call.register_autograd(_backward, setup_context=_remember_call)
 _derive.register_autograd(_backward, setup_context=_remember_derivative)
 
 
-def apply(call: Call, shapes: Sequence[Sequence[int]], tensors: Tensors) -> Tensors:
-    """Record the call, whose results have these shapes."""
+def _may_vary(jitted: Jitted, values: Sequence[Any], keywords: Sequence[str], at: int) -> bool:
+    """Whether a symbolic number leaves the shapes alone, as an int that is an axis does not."""
+    if not isinstance(values[at], torch.SymInt):
+        return isinstance(values[at], torch.SymFloat)
+    trial = [example(x) if isinstance(x, torch.SymInt | torch.SymFloat) else x for x in values]
+    trial[at] = np.ones((), int)
+    try:
+        trace_call(jitted, trial, keywords, may_capture=True)
+    except Exception:  # a real fault shows again with the number
+        return False
+    return True
+
+
+def _carrier(number: Any) -> Any:
+    """A product is the one way to a tensor for which torch does not fix a float's value."""
+    dtype = torch.float64 if isinstance(number, torch.SymFloat) else torch.int64
+    return torch.ones((), dtype=dtype, device="cpu") * number
+
+
+def record(jitted: Jitted, values: Sequence[Any], keywords: Sequence[str]) -> Tensors:
+    """Record a call on fake tensors, in a form that serves as many later calls as it can."""
+    varying = [i for i in range(len(values)) if _may_vary(jitted, values, keywords, i)]
+    tensors = {i: x for i, x in enumerate(values) if isinstance(x, torch.Tensor)}
+    tensors |= {i: _carrier(values[i]) for i in varying}
+    values = [example(x) if i in varying else fixed(x) for i, x in enumerate(values)]
+    graph, inputs, _ = trace_call(jitted, values, keywords, may_capture=True)
+    sizes = sizes_in(graph, inputs)
+    for node, tensor in zip(graph.inputs, inputs, strict=True):
+        for dim, size in zip(node.shape, tensor.shape, strict=True):
+            torch._check(size == resolve(dim, sizes))  # type: ignore[no-untyped-call]
+    others = [None if isinstance(x, torch.Tensor) else x for x in values]
+    call = _Call(jitted, others, keywords, list(tensors), graph.outputs, torch.is_grad_enabled())
     _CALLS[key := uuid.uuid4().hex] = call
-    *results, _ = _call(key, [size for shape in shapes for size in shape], tensors)
-    return results
+    result_sizes = [size for y in graph.outputs for size in y.shape.resolve(sizes)]
+    return list(_call(key, result_sizes, list(tensors.values()))[:-1])
