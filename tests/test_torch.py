@@ -1,6 +1,9 @@
 import copy
 import io
 import pickle
+import subprocess
+import sys
+import warnings
 
 import numpy as np
 import onnxruntime
@@ -150,40 +153,132 @@ def torch_residual_norm(x, gamma):
     return x + torch.nn.functional.layer_norm(x, gamma.shape, gamma)
 
 
-class Residual(torch.nn.Module):
-    def forward(self, x, gamma):
-        return residual_norm(x, gamma)
+class Calls(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *tensors):
+        return self.function(*tensors)
 
 
-def exported(*example):
-    shapes = {0: torch.export.Dim("rows")}, None
-    program = torch.export.export(Residual(), example, dynamic_shapes=shapes)
-    assert "normc" not in {getattr(node.target, "namespace", "") for node in program.graph.nodes}
-    return program.module()
+def open_axes(example):
+    return (tuple(dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in example),)
 
 
-def in_onnxruntime(*example):
-    options = {"input_names": ["x", "gamma"], "dynamic_axes": {"x": {0: "rows"}}, "dynamo": False}
-    torch.onnx.export(Residual(), example, file := io.BytesIO(), **options)
-    session = onnxruntime.InferenceSession(file.getvalue())
-    return lambda x, g: torch.from_numpy(session.run(None, {"x": x.numpy(), "gamma": g.numpy()})[0])
+def exported(function, example, strict):
+    shapes = open_axes(example)
+    return torch.export.export(Calls(function), example, dynamic_shapes=shapes, strict=strict)
+
+
+def in_onnxruntime(function, example, dynamo):
+    names = [f"input{i}" for i in range(len(example))]
+    options = {"input_names": names, "dynamo": dynamo}
+    if dynamo:
+        program = torch.onnx.export(
+            Calls(function), example, dynamic_shapes=open_axes(example), **options
+        )
+        model = program.model_proto.SerializeToString()
+    else:
+        axes = {name: list(range(x.ndim)) for name, x in zip(names, example, strict=True)}
+        torch.onnx.export(
+            Calls(function), example, file := io.BytesIO(), dynamic_axes=axes, **options
+        )
+        model = file.getvalue()
+    session = onnxruntime.InferenceSession(model)
+
+    def run(*tensors):
+        feed = {name: x.numpy() for name, x in zip(names, tensors, strict=True)}
+        first, *others = map(torch.from_numpy, session.run(None, feed))
+        return (first, *others) if others else first
+
+    return run
+
+
+RECORDERS = {
+    "jit.trace": torch.jit.trace,
+    "make_fx": lambda f, example: make_fx(Calls(f), tracing_mode="symbolic")(*example),
+    "export": lambda *call: exported(*call, strict=False).module(),
+    "strict export": lambda *call: exported(*call, strict=True).module(),
+    "legacy ONNX": lambda *call: in_onnxruntime(*call, dynamo=False),
+    "ONNX": lambda *call: in_onnxruntime(*call, dynamo=True),
+}
+
+
+@pytest.fixture(params=RECORDERS)
+def record(request):
+    with warnings.catch_warnings(action="ignore"):
+        yield lambda function, *example: RECORDERS[request.param](function, example)
+
+
+def tensor(*shape, seed=0):
+    return torch.from_numpy(normal(*shape, seed=seed))
+
+
+@pytest.mark.parametrize("shape", [(3, 8), (4, 4)])
+def test_a_recorded_program_runs_on_other_tensors(record, shape):
+    recorded = record(residual_norm, tensor(*shape), tensor(shape[1]))
+    others = tensor(5, shape[1], seed=1), tensor(shape[1], seed=1)
+    torch.testing.assert_close(recorded(*others), torch_residual_norm(*others))
+
+
+def test_a_recorded_program_fixes_only_the_sizes_that_it_must(record):
+    norm = nc.torch.function(nc.group_norm)
+    recorded, x = record(lambda x: norm(x, 3), tensor(2, 6, 4, 5)), tensor(3, 6, 7, 2)
+    torch.testing.assert_close(recorded(x), torch.nn.functional.group_norm(x, 3))
+
+
+def test_recorded_integers_keep_their_dtype(record):
+    scale = nc.torch.function(lambda u, shift: (u / 255 if u.dtype == np.uint8 else u) + shift)
+    recorded = record(lambda u: scale(u, [1, 2]), torch.zeros(2, dtype=torch.uint8))
+    assert recorded(torch.tensor([255, 0], dtype=torch.uint8)).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("name", CATALOG)
+def test_the_catalog_recorded(record, name):
+    entry = CATALOG[name]
+    function, names = nc.torch.function(entry.program), list(entry.shapes)
+    inputs = [torch.from_numpy(x) for x in entry.inputs()]
+
+    def call(*tensors):
+        return function(**{names[i]: x for i, x in enumerate(tensors)}, **entry.options or {})
+
+    got = as_tuple(record(call, *map(torch.ones_like, inputs))(*inputs))
+    expected = as_tuple(entry.formula(*map(double, entry.inputs())))
+    torch.testing.assert_close(got, tuple(y.float() for y in expected))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_saved_export_runs_without_normc(tmp_path):
+    for strict in False, True:
+        program = exported(residual_norm, (tensor(3, 8), tensor(8)), strict)
+        torch.export.save(program, tmp_path / f"{strict}.pt2")
+    others = tensor(5, 8, seed=1), tensor(8, seed=1)
+    torch.save((others, torch_residual_norm(*others)), tmp_path / "case.pt")
+    script = """
+import sys, torch
+sys.modules["normc"] = None
+inputs, expected = torch.load("case.pt")
+for name in "False.pt2", "True.pt2":
+    torch.testing.assert_close(torch.export.load(name).module()(*inputs), expected)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "record",
+    "under",
     [
-        lambda *example: torch.jit.trace(residual_norm, example),
-        lambda *example: make_fx(residual_norm, tracing_mode="symbolic")(*example),
-        exported,
-        in_onnxruntime,
+        lambda f, x: torch.jit.trace(f, x),
+        lambda f, x: make_fx(f)(x),
+        lambda f, x: torch.func.jvp(f, (x,), (x,)),
+        lambda f, x: forward_tangent(lambda x, _: f(x))(x, None),
     ],
-    ids=["jit.trace", "make_fx", "export", "ONNX"],
+    ids=["jit.trace", "make_fx", "jvp", "forward mode"],
 )
-def test_a_recorded_program_runs_on_other_tensors(record):
-    recorded = record(*map(torch.from_numpy, (normal(3, 8), normal(8))))
-    others = [torch.from_numpy(x) for x in (normal(5, 8, seed=1), normal(8, seed=1))]
-    torch.testing.assert_close(recorded(*others), torch_residual_norm(*others))
+def test_a_captured_tensor_does_not_become_a_constant(under):
+    with pytest.raises(nc.NormcError, match="pass that tensor as an argument"):
+        under(lambda x: nc.torch.function(lambda y: y * x)(x.sin()), tensor(3))
 
 
 def forward_tangent(function):
@@ -201,8 +296,9 @@ def forward_tangent(function):
         lambda f: torch.func.vmap(f, (0, None)),
         lambda f: torch.func.grad(lambda *a: f(*a).sin().sum(), 1),
         lambda f: torch.func.jacfwd(f),
+        lambda f: lambda *a: torch.autograd.functional.jacobian(f, a, vectorize=True),
     ],
-    ids=["forward mode", "vmap", "grad", "jacfwd"],
+    ids=["forward mode", "vmap", "grad", "jacfwd", "batched gradients"],
 )
 def test_torchs_transforms(transform):
     arguments = double(normal(3, 8)), double(normal(8))

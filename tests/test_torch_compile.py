@@ -15,7 +15,7 @@ from normc.jit.kernel import Kernel
 from support import double, normal
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
-REFUSAL = nc.NormcError, torch._dynamo.exc.TorchRuntimeError  # the second quotes the first
+REFUSAL = nc.NormcError, torch._dynamo.exc.TorchDynamoException  # the second quotes the first
 
 
 @pytest.fixture(params=["no compile", "eager", "aot_eager", "dynamic"])

@@ -100,6 +100,6 @@ def function(program: Callable[..., Any], target: str = "auto") -> Callable[...,
     if not torch.compiler.is_dynamo_compiling():
         return _make(program, target)
     source = program.function if isinstance(program, Jitted) else program
-    if isinstance(source, FunctionType) and "<locals>" not in source.__qualname__:
+    if isinstance(source, FunctionType) and "<locals>" not in source.__code__.co_qualname:
         return functools.partial(_call, *_key_and_name(program, target))
     return torch.compiler.disable(_make)(program, target)  # type: ignore[no-any-return, no-untyped-call]

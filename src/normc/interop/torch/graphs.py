@@ -45,7 +45,9 @@ def fixed(value: Any) -> Any:
     """`value` without symbolic numbers. What torch records then serves only for those values."""
     if isinstance(value, _SYMBOLIC):
         return value.node.pytype(value)
-    return type(value)(map(fixed, value)) if type(value) in (tuple, list, torch.Size) else value
+    if isinstance(value, list):  # torch's graphs have a subclass
+        return list(map(fixed, value))
+    return tuple(map(fixed, value)) if type(value) in (tuple, torch.Size) else value
 
 
 def _numpy_type(tensor: torch.Tensor) -> np.dtype[Any]:
