@@ -16,6 +16,7 @@ from support import double, normal
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 REFUSAL = nc.NormcError, torch._dynamo.exc.TorchDynamoException  # the second quotes the first
+NEEDS_OBJECTS = pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo passes no object")
 
 
 @pytest.fixture(params=["no compile", "eager", "aot_eager", "dynamic"])
@@ -112,14 +113,14 @@ def test_inductor_with_changing_sizes_and_eps(dynamic):
 
 @dataclasses.dataclass(eq=False)
 class Settings:
-    scale: float
+    scale: float = 1.0
 
 
 @pytest.mark.parametrize(
     ("program", "values"),
     [
         (lambda x, a: x * len(a), ["ab", "abc"]),
-        (lambda x, a: x * a.scale, [Settings(2.0), Settings(3.0)]),
+        pytest.param(lambda x, a: x * a.scale, [Settings(2.0), Settings(3.0)], marks=NEEDS_OBJECTS),
         (lambda x, a: x * a(1), [lambda one: one + 1, lambda one: one + 2]),
         (lambda x, a: x * np.dtype(a).itemsize - x * (a is np.float32), [np.float16, np.float32]),
         (lambda x, a: x * a[1], [(0.5, 2.0), (0.5, 3.0)]),
@@ -189,23 +190,81 @@ def test_state_that_changes_under_a_compiled_transform_is_refused(transform):
         ours(x)
 
 
-def test_a_captured_tensor_may_change(run_as):
-    gain = torch.ones(8)
-    function = nc.torch.function(lambda x: x * gain)
-    ours = run_as(lambda x: function(x))
-    for _ in range(3):
-        assert_same(ours, gain.mul_(2).mul, (3, 8))
+def changes_state(change):
+    source = f"""
+scale, state, items, gain = 1.0, Settings(), [1.0], torch.ones(3)
+def make():
+    cell = 1.0
+    function = nc.torch.function(lambda x: x * scale * state.scale * items[0] * cell)
+    with_gain = nc.torch.function(lambda x: x * gain)
+    with_object = nc.torch.function(lambda x, settings: x * settings.scale)
+    def forward(x):
+        global scale
+        nonlocal cell
+        {change}
+    return forward
+"""
+    exec(source, names := dict(globals()))
+    return names["make"]()
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "scale = 3.0; return function(x)",
+        "cell = 3.0; return function(x)",
+        "state.scale = 3.0; return function(x)",
+        "items[0] = 3.0; return function(x)",
+        "gain.fill_(3); return with_gain(x)",
+        pytest.param("return with_object(x, Settings(3.0))", marks=NEEDS_OBJECTS),
+    ],
+)
+def test_state_that_the_compiled_code_itself_changes(change):
+    torch._dynamo.reset()
+    with pytest.raises(REFUSAL, match=r"pass that \w+ as an argument"):
+        torch.compile(changes_state(change), fullgraph=True, backend="aot_eager")(torch.ones(3))
+    torch._dynamo.reset()
+    assert_same(torch.compile(changes_state(change), backend="aot_eager"), tripled, (3,))
+
+
+class Annealed(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.function = 1.0, nc.torch.function(self.program)
+
+    def program(self, x):
+        return x * self.scale
+
+    def forward(self, x):
+        self.scale = self.scale / 2
+        return self.function(x)
+
+
+def test_a_compiled_module_that_changes_its_own_state():
+    torch._dynamo.reset()
+    compiled = torch.compile(module := Annealed(), backend="aot_eager")
+    for _ in range(4):
+        assert_same(compiled, lambda x: x * module.scale, (3,))
+
+
+def test_a_change_to_other_state_breaks_no_graph():
+    forward = changes_state("items[0] = 5.0; return nc.torch.function(tripled)(x)")
+    assert_same(torch.compile(forward, fullgraph=True, backend="aot_eager"), tripled, (3,))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, torch.compile], ids=["no compile", "compile"])
 @pytest.mark.parametrize("first", ["no_grad", "inference_mode", "frozen"])
-def test_a_captured_parameter_is_refused_once_it_is_trained(run_as, first):
+def test_a_captured_parameter_is_refused_once_it_is_trained(wrap, first):
+    torch._dynamo.reset()
     layer, x = torch.nn.LayerNorm(8).requires_grad_(first != "frozen"), torch.ones(3, 8)
     function = nc.torch.function(lambda x: x * layer.weight)
-    ours = run_as(lambda x: function(x))
-    with getattr(torch, first, torch.enable_grad)():
-        torch.testing.assert_close(ours(x), x * layer.weight)
+    ours = wrap(lambda x: function(x))
+    for _ in range(2):
+        layer.weight.data *= 2
+        with getattr(torch, first, torch.enable_grad)():
+            torch.testing.assert_close(ours(x), x * layer.weight)
     layer.requires_grad_()
-    with pytest.raises(REFUSAL, match=r"arguments of nc\.torch\.function"):
+    with pytest.raises(nc.DTypeError, match=r"arguments of nc\.torch\.function"):
         ours(x)
 
 

@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._subclasses.fake_tensor import is_fake
 
 from normc.interop.torch import kernels, opaque
 from normc.interop.torch.graphs import trace_call
 from normc.interop.torch.ops import evaluate, is_in_transform, is_transformed
+from normc.jit.captures import Captures
 from normc.jit.jitted import Jitted
 from normc_ir.core.errors import TraceError
 from normc_ir.core.graph import Graph
@@ -49,6 +51,20 @@ _true_if_unchanged.register_fake(lambda key: torch.empty((), dtype=torch.bool, d
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _reads_pending_change(program: str, *constants: Any) -> bool:
+    """Dynamo holds back the compiled code's assignments until its graph has run."""
+    captures = Captures(PROGRAMS[program].function, {str(i): x for i, x in enumerate(constants)})
+    read = [*captures._seen.values(), *(value for _, value in captures._operands.values())]
+    ids, names = set(map(id, read)), {x for x in read if isinstance(x, str)}
+    effects = InstructionTranslator.current_tx().output.side_effects
+    return any(
+        address in ids or names & effects.store_attr_mutations.get(variable, {}).keys()
+        for address, variable in effects.id_to_variable.items()
+        if effects.is_modified(variable)
+    )
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _register(program: str, *constants: Any) -> str:
     _CONSTANTS[key := uuid.uuid4().hex] = PROGRAMS[program], constants
     return key
@@ -59,7 +75,8 @@ def _call_in_graph(key: str, operands: list[Any], keywords: list[str]) -> Sequen
     jitted, constants = _CONSTANTS[key]
     values = [x if fixed is None else fixed for x, fixed in zip(operands, constants, strict=True)]
     if torch.compiler.is_exporting() or not any(map(is_fake, operands)):
-        return call(jitted, values, keywords)
+        # After a graph break this runs as Python, into which Dynamo must not follow.
+        return torch.compiler.disable(call)(jitted, values, keywords)  # type: ignore[no-any-return, no-untyped-call]
     if not is_in_transform():
         return opaque.record(jitted, values, keywords)
     graph, inputs, trace_again = trace_call(jitted, values, keywords)
@@ -77,5 +94,11 @@ def _fits_in_graph(value: Any) -> bool:
 def call_from_dynamo(program: str, values: list[Any], keywords: list[str]) -> Any:
     # For Dynamo, NumPy's scalars are arrays too.
     values = [torch.from_numpy(x) if isinstance(x, np.ndarray) else x for x in values]
-    key = _register(program, *[None if _fits_in_graph(x) else x for x in values])
+    constants = [None if _fits_in_graph(x) else x for x in values]
+    if _reads_pending_change(program, *constants):
+        torch._dynamo.graph_break(
+            msg="the compiled code changes state that a normc program reads; "
+            "pass that state as an argument"
+        )
+    key = _register(program, *constants)
     return _call_in_graph(key, [x if _fits_in_graph(x) else None for x in values], keywords)

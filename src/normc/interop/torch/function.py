@@ -86,8 +86,10 @@ _MADE_IN_DYNAMO: list[_Function] = []
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _key_and_name(program: Callable[..., Any], target: str) -> tuple[str, str]:
+def _key_and_name(source: FunctionType, target: str) -> tuple[str, str]:
     """Dynamo cannot make a function itself. This one lives on, as the compiled code does."""
+    named = source.__globals__.get(source.__name__)  # an older Dynamo cannot pass a built-in itself
+    program = named if isinstance(named, Jitted) and named.function is source else source
     _MADE_IN_DYNAMO.append(made := _make(program, target))
     return made.key, made.name
 
@@ -101,5 +103,5 @@ def function(program: Callable[..., Any], target: str = "auto") -> Callable[...,
         return _make(program, target)
     source = program.function if isinstance(program, Jitted) else program
     if isinstance(source, FunctionType) and "<locals>" not in source.__code__.co_qualname:
-        return functools.partial(_call, *_key_and_name(program, target))
+        return functools.partial(_call, *_key_and_name(source, target))
     return torch.compiler.disable(_make)(program, target)  # type: ignore[no-any-return, no-untyped-call]

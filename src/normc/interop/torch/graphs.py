@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from normc.interop.torch.kernels import as_tensor, split
 from normc.jit.jitted import Jitted
@@ -68,20 +67,18 @@ def _open_axes(inputs: dict[str, torch.Tensor]) -> list[tuple[Axis, ...]]:
 
 
 class _NoCapturedTensors(torch.overrides.TorchFunctionMode):
-    """One would become a constant, though it may be a recorded input or have a tangent."""
+    """One would become a constant, though torch may record it, change it or differentiate by it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.__name__ in ("__array__", "numpy", "item", "tolist", "__float__"):
             raise TraceError(
-                "under torch's tracers and transforms, a program must not read a tensor from "
-                "outside itself; pass that tensor as an argument"
+                "under torch's compiler, tracers and transforms, a program must not read a tensor "
+                "from outside itself; pass that tensor as an argument"
             )
         return func(*args, **kwargs or {})
 
 
-def trace_call(
-    jitted: Jitted, values: Sequence[Any], keywords: Sequence[str], may_capture: bool = False
-) -> Traced:
+def trace_call(jitted: Jitted, values: Sequence[Any], keywords: Sequence[str]) -> Traced:
     """Each size that torch leaves open is open in the graph, if the program allows that."""
     function, inputs = jitted.function, dict[str, torch.Tensor]()
 
@@ -102,7 +99,7 @@ def trace_call(
 
         args, kwargs = map_arguments(function, arguments, type_of)
         again = functools.partial(trace, function, *args, **kwargs)
-        with _disable_current_modes() if may_capture else _NoCapturedTensors():
+        with _NoCapturedTensors():
             return Traced(again(), list(inputs.values()), again)
 
     arguments = map_arguments(function, split(values, keywords), record)

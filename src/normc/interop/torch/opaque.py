@@ -32,7 +32,6 @@ class _Call(NamedTuple):
     keywords: Sequence[str]
     positions: list[int]  # among the values, of the op's tensors; some of those carry a number
     outputs: Sequence[Node]  # for their ranks and dtypes
-    is_grad_enabled: bool
 
     def filled(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         values = list(self.values)
@@ -42,7 +41,7 @@ class _Call(NamedTuple):
 
     def bind(self, values: Sequence[Any]) -> kernels.Bound:
         # An op runs without gradients, which would let the program read a parameter as a constant.
-        with torch.set_grad_enabled(self.is_grad_enabled):
+        with torch.enable_grad():
             return kernels.bind(self.jitted, values, self.keywords)
 
     def result_types(self, sizes: Sequence[int]) -> list[tuple[tuple[int, ...], torch.dtype]]:
@@ -143,7 +142,7 @@ def _may_vary(jitted: Jitted, values: Sequence[Any], keywords: Sequence[str], at
     trial = [example(x) if isinstance(x, torch.SymInt | torch.SymFloat) else x for x in values]
     trial[at] = np.ones((), int)
     try:
-        trace_call(jitted, trial, keywords, may_capture=True)
+        trace_call(jitted, trial, keywords)
     except Exception:  # a real fault shows again with the number
         return False
     return True
@@ -161,13 +160,12 @@ def record(jitted: Jitted, values: Sequence[Any], keywords: Sequence[str]) -> Te
     tensors = {i: x for i, x in enumerate(values) if isinstance(x, torch.Tensor)}
     tensors |= {i: _carrier(values[i]) for i in varying}
     values = [example(x) if i in varying else fixed(x) for i, x in enumerate(values)]
-    graph, inputs, _ = trace_call(jitted, values, keywords, may_capture=True)
+    graph, inputs, _ = trace_call(jitted, values, keywords)
     sizes = sizes_in(graph, inputs)
     for node, tensor in zip(graph.inputs, inputs, strict=True):
         for dim, size in zip(node.shape, tensor.shape, strict=True):
             torch._check(size == resolve(dim, sizes))  # type: ignore[no-untyped-call]
     others = [None if isinstance(x, torch.Tensor) else x for x in values]
-    call = _Call(jitted, others, keywords, list(tensors), graph.outputs, torch.is_grad_enabled())
-    _CALLS[key := uuid.uuid4().hex] = call
+    _CALLS[key := uuid.uuid4().hex] = _Call(jitted, others, keywords, list(tensors), graph.outputs)
     result_sizes = [size for y in graph.outputs for size in y.shape.resolve(sizes)]
     return list(_call(key, result_sizes, list(tensors.values()))[:-1])
