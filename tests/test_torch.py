@@ -104,7 +104,7 @@ def test_an_input_changed_before_backward_is_noticed():
 
 def test_other_devices_are_refused():
     with pytest.raises(
-        nc.DTypeError, match=r"argument 2 must be a dense CPU tensor, got .* on meta"
+        nc.DTypeError, match=r"argument 2 must be a dense CPU tensor .*, got .* on meta"
     ):
         nc.torch.function(nc.rms_norm)(torch.ones(3), torch.ones(3, device="meta"))
 

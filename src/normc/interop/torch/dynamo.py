@@ -14,8 +14,7 @@ import torch
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._subclasses.fake_tensor import is_fake
 
-from normc.interop.torch import kernels, opaque
-from normc.interop.torch.graphs import trace_call
+from normc.interop.torch import graphs, kernels, opaque
 from normc.interop.torch.ops import evaluate, is_in_transform, is_transformed
 from normc.jit.captures import Captures
 from normc.jit.jitted import Jitted
@@ -25,15 +24,6 @@ from normc_ir.core.graph import Graph
 PROGRAMS = weakref.WeakValueDictionary[str, Jitted]()
 _CONSTANTS: dict[str, tuple[Jitted, tuple[Any, ...]]] = {}
 _GRAPHS: dict[str, tuple[str, Callable[[], Graph]]] = {}
-
-
-def call(jitted: Jitted, values: Sequence[Any], keywords: Sequence[str]) -> Sequence[torch.Tensor]:
-    """Run a kernel, or torch's own ops where something records or transforms them."""
-    if is_transformed():
-        graph, inputs, _ = trace_call(jitted, values, keywords)
-        return evaluate(graph, inputs)
-    bound = kernels.bind(jitted, values, keywords)
-    return kernels.apply(bound.kernel, bound.inputs(values))
 
 
 @torch.library.custom_op("normc::true_if_unchanged", mutates_args=())
@@ -75,11 +65,12 @@ def _call_in_graph(key: str, operands: list[Any], keywords: list[str]) -> Sequen
     jitted, constants = _CONSTANTS[key]
     values = [x if fixed is None else fixed for x, fixed in zip(operands, constants, strict=True)]
     if torch.compiler.is_exporting() or not any(map(is_fake, operands)):
+        call = graphs.call if is_transformed() else kernels.call
         # After a graph break this runs as Python, into which Dynamo must not follow.
         return torch.compiler.disable(call)(jitted, values, keywords)  # type: ignore[no-any-return, no-untyped-call]
     if not is_in_transform():
         return opaque.record(jitted, values, keywords)
-    graph, inputs, trace_again = trace_call(jitted, values, keywords)
+    graph, inputs, trace_again = graphs.trace_call(jitted, values, keywords)
     _GRAPHS[key := uuid.uuid4().hex] = str(graph), trace_again
     is_current = _true_if_unchanged(key)  # an op whose result has no use would be dropped
     return [y * is_current for y in evaluate(graph, inputs)]

@@ -1,14 +1,14 @@
 """A program as a function of torch tensors."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
 
 import torch
 
-from normc.interop.torch import kernels
-from normc.interop.torch.dynamo import PROGRAMS, call, call_from_dynamo
+from normc.interop.torch import graphs, kernels
+from normc.interop.torch.dynamo import PROGRAMS, call_from_dynamo
 from normc.interop.torch.ops import is_transformed
 from normc.jit.jitted import Jitted
 from normc.tracing.trace import name_of
@@ -28,34 +28,32 @@ def _without_gradients(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[A
     for value in args:
         if isinstance(value, torch.Tensor):
             is_usual = value.dtype in _NUMPY_FLOATS and value.is_cpu and value.layout is _STRIDED
-            if not is_usual or value.is_nested or (value.requires_grad and torch.is_grad_enabled()):
+            if not is_usual or (value.requires_grad and torch.is_grad_enabled()):
                 return None
             value = value.numpy(force=True)
         plain.append(value)
     return tuple(plain)
 
 
-def _check(name: str, position: int, tensor: torch.Tensor) -> None:
-    if not tensor.is_cpu or tensor.layout != _STRIDED or tensor.is_nested:
-        kind = "nested" if tensor.is_nested else tensor.layout
-        fault = f"be a dense CPU tensor, got a {kind} one on {tensor.device}"
-    elif tensor.dtype not in _DTYPES:
-        fault = f"hold bools, integers or floats of 16 to 64 bits, got {tensor.dtype}"
-    else:
-        return
-    raise DTypeError(f"{name}: argument {position + 1} must {fault}")
-
-
-def _call(key: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _checked(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     values = [*args, *kwargs.values()]
-    for position, value in enumerate(values):
-        if isinstance(value, torch.Tensor):
-            _check(name, position, value)
-    if torch.compiler.is_dynamo_compiling():
-        results = call_from_dynamo(key, values, list(kwargs))
-    else:
-        results = call(PROGRAMS[key], values, list(kwargs))
+    for position, x in enumerate(values, 1):
+        if isinstance(x, torch.Tensor) and not (
+            x.is_cpu and x.layout is _STRIDED and x.dtype in _DTYPES
+        ):
+            raise DTypeError(
+                f"{name}: argument {position} must be a dense CPU tensor of bools, integers or "
+                f"floats of 16 to 64 bits, got a {x.layout} one of {x.dtype} on {x.device}"
+            )
+    return values
+
+
+def _one_or_all(results: Sequence[torch.Tensor]) -> Any:
     return tuple(results) if len(results) > 1 else results[0]
+
+
+def _call_in_dynamo(key: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return _one_or_all(call_from_dynamo(key, _checked(name, args, kwargs), list(kwargs)))
 
 
 class _Function:
@@ -71,11 +69,14 @@ class _Function:
         return f"<normc.torch function {self.name}>"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        is_eager = not (torch.compiler.is_dynamo_compiling() or is_transformed())
+        if torch.compiler.is_dynamo_compiling():
+            return _call_in_dynamo(self.key, self.name, *args, **kwargs)
+        is_eager = not is_transformed()
         if is_eager and (plain := _without_gradients(args, kwargs)):
             kernel, arrays = self.jitted.resolve(plain, kwargs)
             return kernels.as_tensors(kernel(*arrays))
-        return _call(self.key, self.name, *args, **kwargs)
+        call = kernels.call if is_eager else graphs.call
+        return _one_or_all(call(self.jitted, _checked(self.name, args, kwargs), list(kwargs)))
 
 
 def _make(program: Callable[..., Any], target: str) -> _Function:
@@ -103,5 +104,5 @@ def function(program: Callable[..., Any], target: str = "auto") -> Callable[...,
         return _make(program, target)
     source = program.function if isinstance(program, Jitted) else program
     if isinstance(source, FunctionType) and "<locals>" not in source.__code__.co_qualname:
-        return functools.partial(_call, *_key_and_name(source, target))
+        return functools.partial(_call_in_dynamo, *_key_and_name(source, target))
     return torch.compiler.disable(_make)(program, target)  # type: ignore[no-any-return, no-untyped-call]

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from normc.interop.torch.kernels import as_tensor, split
+from normc.interop.torch.ops import evaluate
 from normc.jit.jitted import Jitted
 from normc.jit.signatures import array_type
 from normc.tracing.trace import map_arguments, trace
@@ -109,3 +110,9 @@ def trace_call(jitted: Jitted, values: Sequence[Any], keywords: Sequence[str]) -
             traced = with_symbols(trial := symbols | dict.fromkeys(group, f"N{number}"))
             symbols = trial
     return traced
+
+
+def call(jitted: Jitted, values: Sequence[Any], keywords: Sequence[str]) -> Sequence[torch.Tensor]:
+    """With torch's own ops, and no kernel."""
+    graph, inputs, _ = trace_call(jitted, values, keywords)
+    return evaluate(graph, inputs)

@@ -18,7 +18,7 @@ from normc_ir.passes.derivatives import vjp
 def as_array(tensor: torch.Tensor) -> Array:
     """A view of the same memory."""
     if tensor.dtype is torch.bfloat16:
-        return tensor.detach().resolve_neg().view(torch.int16).numpy().view(bf16.dtype)
+        return tensor.detach().view(torch.int16).numpy().view(bf16.dtype)
     return tensor.numpy(force=True)
 
 
@@ -94,10 +94,15 @@ class _Apply(torch.autograd.Function):
         # Batched gradients have a vmap of their own, which shows only on the tensors.
         if is_transformed() or any(map(torch._C._functorch.is_legacy_batchedtensor, floats)):
             return None, *spread(evaluate(kernel.graph, tensors), needs)
-        return None, *spread(apply(kernel, tensors), needs)
+        return None, *spread(_apply(kernel, tensors), needs)
 
 
-def apply(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+def _apply(kernel: Kernel, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return _Apply.apply(kernel, *tensors)  # type: ignore[no-any-return, no-untyped-call]
     return run(kernel, tensors)
+
+
+def call(jitted: Jitted, values: Sequence[Any], keywords: Sequence[str]) -> Sequence[torch.Tensor]:
+    bound = bind(jitted, values, keywords)
+    return _apply(bound.kernel, bound.inputs(values))
