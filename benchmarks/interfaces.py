@@ -15,6 +15,7 @@ import normc.torch
 from cases import Case
 from normc.bounds import Box
 from normc.checking.timing import seconds_per_call
+from normc.interop.torch.kernels import as_tensor
 
 LAYERS = {
     "layer": lambda shape: nc.layers.LayerNorm(shape[-1]),
@@ -70,7 +71,6 @@ def calls(case, layout, folder):
         return functools.partial(function, data, *groups, *map(convert, rest), **options)
 
     on_dask = through(program.function, da.from_array(x, name=False))()
-    as_tensor = normc.interop.torch.kernels.as_tensor
     return [
         functools.partial(program.textbook, np, x, *rest),
         through(program.function),

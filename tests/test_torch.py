@@ -234,6 +234,12 @@ def test_recorded_integers_keep_their_dtype(record):
     assert recorded(torch.tensor([255, 0], dtype=torch.uint8)).tolist() == [2, 2]
 
 
+def test_a_recorded_choice_between_bools(record):
+    choose, x = nc.torch.function(lambda x: np.where(x > 0, x < 1, x < -1)), tensor(5, 8, seed=1)
+    recorded = record(lambda x: choose(x), tensor(3, 8))
+    assert torch.equal(recorded(x), torch.where(x > 0, x < 1, x < -1))
+
+
 @pytest.mark.parametrize("name", CATALOG)
 def test_the_catalog_recorded(record, name):
     entry = CATALOG[name]

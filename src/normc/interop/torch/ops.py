@@ -57,6 +57,11 @@ def _centered(x: torch.Tensor, axes: Axes) -> torch.Tensor:
     return x - x.mean(axes, keepdim=True)
 
 
+def _where(condition: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """onnxruntime has no Where for bools."""
+    return (condition & x) | (~condition & y) if x.dtype is torch.bool else x.where(condition, y)
+
+
 # An op that is not here is torch's function of the same name, or else has a body.
 _RULES: dict[Op, Callable[..., torch.Tensor]] = {
     ops.constant: lambda value, dtype: _widened(
@@ -73,6 +78,7 @@ _RULES: dict[Op, Callable[..., torch.Tensor]] = {
     ops.less_equal: torch.le,
     ops.equal: torch.eq,
     ops.not_equal: torch.ne,
+    ops.where: _where,
     ops.clip: torch.clamp,
     ops.cast: lambda x, dtype: _widened(x.to(torch_type(dtype))),
     ops.retype: lambda x, dtype: x,
