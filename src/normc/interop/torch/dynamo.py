@@ -60,14 +60,17 @@ def _register(program: str, *constants: Any) -> str:
     return key
 
 
+def _call(jitted: Jitted, values: list[Any], keywords: list[str]) -> Sequence[torch.Tensor]:
+    return (graphs.call if is_transformed() else kernels.call)(jitted, values, keywords)
+
+
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _call_in_graph(key: str, operands: list[Any], keywords: list[str]) -> Sequence[torch.Tensor]:
     jitted, constants = _CONSTANTS[key]
     values = [x if fixed is None else fixed for x, fixed in zip(operands, constants, strict=True)]
     if torch.compiler.is_exporting() or not any(map(is_fake, operands)):
-        call = graphs.call if is_transformed() else kernels.call
         # After a graph break this runs as Python, into which Dynamo must not follow.
-        return torch.compiler.disable(call)(jitted, values, keywords)  # type: ignore[no-any-return, no-untyped-call]
+        return torch.compiler.disable(_call)(jitted, values, keywords)  # type: ignore[no-any-return, no-untyped-call]
     if not is_in_transform():
         return opaque.record(jitted, values, keywords)
     graph, inputs, trace_again = graphs.trace_call(jitted, values, keywords)
