@@ -29,6 +29,8 @@ BLOCK_BYTES = 3 * 2**19
 ALL_BLOCKS_BYTES = 3 * 2**20  # of all a block's arrays; a redo in float64 takes twice this
 SHORT_ROW = 256  # up to here one matrix product beats a dot product per row
 TINY_ROW = 32  # below this, any sum along rows is slower than one down the columns
+UNBUFFERED_ROW = 384  # from here NumPy broadcasts faster in place than through its buffer
+UNBUFFERED_BLOCK = 16384  # in a smaller one, saying so costs more than it gains
 TURNED_ROW = 48  # up to here a maximum is faster on a transposed copy
 
 # Loops

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from normc_ir.core.arguments import argument, check_eps, size_of, wrong_shape
+from normc_ir.core.arguments import argument, check_eps, size_of
 from normc_ir.core.errors import DTypeError, ShapeError, from_builtin
 from normc_ir.core.graph import Graph, walk
 from normc_ir.core.node import Node
@@ -45,7 +45,8 @@ def bind_shapes(graph: Graph, shapes: Sequence[tuple[int, ...]]) -> dict[str, in
     sizes = _read_sizes(graph, [np.broadcast_to(False, shape) for shape in shapes])
     for node, shape in zip(graph.inputs, shapes, strict=True):
         if shape != (expected := node.shape.resolve(sizes)):
-            raise ShapeError(wrong_shape(argument_rule(graph, node), shape, expected))
+            rule = argument_rule(graph, node)
+            raise ShapeError(f"{rule}, got shape {shape} where {expected} was expected")
     _refuse_empty_axes(graph, sizes)
     return sizes
 

@@ -57,9 +57,11 @@ class Opcode(enum.Enum):
     sqrt = "sqrt"
     abs = "abs"
     sign = "sign"
+    isfinite = "isfinite"
     floor = "floor"
     copysign = "copysign"
     ldexp = "ldexp"  # x * 2^n, for a whole n within ±250, or ±2040 in f64
+    scale = "scale"  # the same for any whole n
     exp = "exp"
     log = "log"
     tanh = "tanh"
@@ -231,7 +233,8 @@ def apply(code: Opcode, *given: Expr | float) -> Expr:
     if type is Type.i64 and code in _ON_INTEGERS and (folded := _folded(code, *arguments)):
         return folded
     lanes = max([x.lanes for x in arguments])
-    return Op(Type.bool if code in COMPARISONS else type, lanes, code, arguments)
+    is_test = code in COMPARISONS or code is Opcode.isfinite
+    return Op(Type.bool if is_test else type, lanes, code, arguments)
 
 
 def where(condition: Expr, chosen: Expr | float, other: Expr | float) -> Expr:

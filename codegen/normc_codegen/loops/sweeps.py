@@ -41,17 +41,18 @@ from normc_codegen.schedule.values import (
     Statistic,
     Total,
     Value,
+    isfinite,
     ldexp,
-    word_for,
 )
 from normc_codegen.schedule.variance import ROUNDS
+from normc_codegen.schedule.words import words_for
 from normc_ir import ops
 from normc_ir.core.node import OPS
 from normc_ir.ops.composites import correct
 
 # An elementwise op of the graph is the opcode of the same name.
 OPCODES = {OPS[code.name]: code for code in Opcode if code.name in OPS}
-OPCODES |= {correct: Opcode.subtract, ldexp: Opcode.ldexp}
+OPCODES |= {correct: Opcode.subtract, ldexp: Opcode.scale, isfinite: Opcode.isfinite}
 
 
 @attrs.frozen
@@ -80,9 +81,7 @@ class BlockWriter:
         self.totals: dict[Value, Place] = {}
 
     def name(self, value: Value) -> str:
-        if isinstance(value, Load):
-            return value.view.storage.name
-        return self.block.names.get(value) or word_for(value)
+        return words_for(value, self.block.names)[0]
 
     def body(self) -> tuple[Statement, ...]:
         """Totals start in the block's own scratch, so that a redo can start them again."""
@@ -209,8 +208,7 @@ class _SweepWriter:
             case Statistic(inputs=(moments,)):
                 return self.statistic(moments, value.moment)
             case Center(inputs=(x, moments)):
-                offset = self.computed[x] - self.statistic(moments, Moment.pivot)
-                return offset - self.statistic(moments, Moment.drift)
+                return self.computed[x] - self.statistic(moments, Moment.pivot)
             case Indicator(inputs=(x,)):
                 return where(self.computed[x], Const(self.work, 1, 1.0), 0.0)
             case Round(inputs=(x,)):

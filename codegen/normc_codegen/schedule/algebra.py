@@ -30,6 +30,7 @@ from normc_codegen.schedule.values import (
     Statistic,
     Total,
     Value,
+    applies,
     number_of,
 )
 from normc_ir import ops
@@ -120,7 +121,21 @@ class Builder:
         return self._unique(Statistic((moments,), moments.axes, f64, moment))
 
     def center(self, moments: Value) -> Value:
-        return self._unique(Center((*moments.inputs, moments), moments.space, f64))
+        offset = self._unique(Center((*moments.inputs, moments), moments.space, f64))
+        return self.apply(ops.subtract, offset, self.statistic(moments, Moment.drift))
+
+    def shifted(self, scaled: Value, shift: Value, centered: Collection[Value]) -> Value | None:
+        """`(offset - drift) * scale + shift` in one sweep fewer, if it has one of `centered`.
+
+        The drift is no larger than the spread, so it can join the shift with no cancellation.
+        """
+        if not (applies(scaled, ops.multiply) and scaled.inputs[0] in centered):
+            return None
+        (offset, drift), scale = scaled.inputs[0].inputs, scaled.inputs[1]
+        if not isinstance(offset, Center) or _union_of([drift, scale, shift]) == offset.axes:
+            return None
+        shift = self.apply(ops.subtract, shift, self.apply(ops.multiply, drift, scale))
+        return self.apply(ops.add, self.apply(ops.multiply, offset, scale), shift)
 
     def matmul(self, *operands: Value) -> Value:
         return self._unique(Matmul(operands, _union_of(operands), f64, self.absorbs))
@@ -129,8 +144,9 @@ class Builder:
         return self._unique(attrs.evolve(value, inputs=tuple(inputs)))
 
     def unfused(self, value: Value) -> Value:
-        is_applied = isinstance(value, Apply)
-        return self._unique(attrs.evolve(value, may_fuse=False)) if is_applied else value  # type: ignore[misc]
+        if not isinstance(value, Apply):
+            return value
+        return self._unique(attrs.evolve(value, may_fuse=False))
 
     def is_large(self, axes: Axes) -> bool:
         return axes in self._large_spaces

@@ -15,7 +15,7 @@ import attrs
 from normc_codegen.schedule.algebra import Builder
 from normc_codegen.schedule.axes import Axes, among, union
 from normc_codegen.schedule.plan import Care, Pass, Write, maximal
-from normc_codegen.schedule.ranges import Watch, delicate_in, watches_of
+from normc_codegen.schedule.ranges import Watch, Watcher, delicate_in
 from normc_codegen.schedule.storage import Storage
 from normc_codegen.schedule.values import (
     Apply,
@@ -28,6 +28,7 @@ from normc_codegen.schedule.values import (
     Value,
     applies,
     is_sum,
+    isfinite,
     reads_temporary,
 )
 from normc_ir import ops
@@ -65,6 +66,7 @@ class Doubter:
         # A later pass cannot make up for the rounding of these.
         exacting: set[Storage] = set().union(*needs.values())
         unwritten, delicate, done = set[Storage](), set[Storage](), []
+        watcher = Watcher(passes, self.work)
         for pass_ in reversed(passes):
             written = {write.view.storage for write in pass_.writes}
             unwritten |= written | ({pass_.settling.pivot} if pass_.settling else set())
@@ -76,17 +78,18 @@ class Doubter:
                 exacting |= {view.storage for view in pass_.loads}
                 done.append(attrs.evolve(pass_, writes=self.careful(pass_), is_wide=True))
             else:
-                watches = self.watches(pass_, delicate)
+                watches = self.watches(watcher, pass_, delicate)
                 delicate |= delicate_in(watches)
                 watches += [Watch(probe.offset, high=MOST_CANCELLED) for probe in own]
                 done.append(self.doubting(pass_, watches, delicate & written))
         return tuple(reversed(done))
 
-    def watches(self, pass_: Pass, delicate: set[Storage]) -> list[Watch]:
-        watches = watches_of(pass_, self.work, delicate)
-        if self.work != f64 or any(map(_absorbs, pass_.values)):
-            return watches
-        return [x for x in watches if self.has_rescue and x.value.axes not in pass_.spaces]
+    def watches(self, watcher: Watcher, pass_: Pass, delicate: set[Storage]) -> list[Watch]:
+        """In float64 only rescaling can help, and that goes by the statistics."""
+        has_careful_form = self.work != f64 or any(map(_absorbs, pass_.values))
+        if not (has_careful_form or self.has_rescue):
+            return []
+        return watcher.watches(pass_, delicate, only_small=not has_careful_form)
 
     def doubting(self, pass_: Pass, watches: list[Watch], delicate: set[Storage]) -> Pass:
         absorbs = any(map(_absorbs, pass_.values))
@@ -109,7 +112,7 @@ class Doubter:
         """As few bools as can be. What goes into a row's statistics speaks for the whole row."""
         leaving = {write.value for write in pass_.accumulations}
         reductions = [x for x in pass_.values if isinstance(x, Reduction) and x not in leaving]
-        crossed, reduced = union(*(x.over for x in reductions)), set(walk(reductions))
+        crossed, reduced = union(*(x.over for x in reductions)), set(walk(list[Value](reductions)))
         tests = []
         for watch in watches:
             is_late = watch.value.axes in pass_.spaces and watch.value not in reduced
@@ -128,8 +131,10 @@ class Doubter:
         build, (x, low, high, is_signed) = self.build, watch
         if isinstance(x, Moments):
             x, is_signed = build.statistic(x, Moment.variance), False
-        if over and not low and high == math.inf:  # a sum is the quickest way to look
-            x, over = build.total(Merge.sum, over, x), ()
+        if not low and high == math.inf:  # a sum is the quickest way to look along a row
+            return [
+                build.apply(isfinite, build.total(Merge.sum, over, x) if over else x, is_bool=True)
+            ]
         size = build.apply(ops.abs_, x) if is_signed else x
         least, most = (build.total(m, over, size) if over else size for m in (Merge.min, Merge.max))
         tests = [build.apply(ops.less_equal, build.literal(low), least, is_bool=True)] * bool(low)

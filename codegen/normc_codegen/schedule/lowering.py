@@ -45,6 +45,7 @@ from normc_codegen.schedule.values import (
     Moment,
     Round,
     Value,
+    applies,
     number_of,
 )
 from normc_ir import ops
@@ -162,6 +163,8 @@ class _Lowering:
         self.outputs, self.axis = self.arrange(products)
         spaces = maximal([union(self.layout(placed)) for placed in self.order])
         self.build = Builder(spaces, {dim for dims, _ in nonempty_axes(original) for dim in dims})
+        self.uses = Counter[Placed]()
+        self.centered_for_one: set[Value] = set()  # centred values that have a single user
         self.spills: dict[Placed, Write] = {}
         self.values: dict[Placed, Value] = {}
         self.centerings = {p: found for p in self.order if (found := self.centering(p))}
@@ -260,7 +263,7 @@ class _Lowering:
         return None
 
     def run(self) -> Lowered:
-        uses = Counter[Placed]()
+        uses = self.uses
         computed = {self.source[placed] for placed in (*self.results, *self.spilled)}
         for placed in self.order:
             if not _is_transparent(placed):
@@ -278,6 +281,8 @@ class _Lowering:
             value = self.values[placed] = self.lower(placed)
             if self.source[placed] not in computed:
                 self.build.allow_dissolving(value, shared=uses[self.source[placed]] > 1)
+            if placed in self.centerings and uses[placed] == 1 and applies(value, ops.subtract):
+                self.centered_for_one.add(value)
             if placed.node.name:
                 names.setdefault(value, placed.node.name)
 
@@ -358,8 +363,13 @@ class _Lowering:
         if placed in self.as_written:
             square = node.op is ops.square
             return build.apply(ops.multiply if square else node.op, *inputs * (1 + square))
-        value = self.elementwise(node, inputs)
-        return build.unfused(value) if placed in self.cancellation.sites else value
+        if placed in self.cancellation.sites:
+            return build.unfused(self.elementwise(node, inputs))
+        if node.op is ops.add and self.uses[self.source[placed.inputs[0]]] == 1:
+            return build.shifted(inputs[0], inputs[1], self.centered_for_one) or self.elementwise(
+                node, inputs
+            )
+        return self.elementwise(node, inputs)
 
     def moment(self, node: Node, of: Placed, axes: Axes) -> Value:
         x, build = self.values[of], self.build
@@ -423,5 +433,5 @@ class _Lowering:
 
 
 def lower(graph: Graph, arrangements: Sequence[Arrangement]) -> Lowered:
-    opened = open_composites(graph, [op for op in OPS.values() if op not in _MOMENTS])
+    opened = open_composites(graph, set(OPS.values()) - {*_MOMENTS, *ops.ABSORBING})
     return _Lowering(optimize(opened), graph, arrangements).run()

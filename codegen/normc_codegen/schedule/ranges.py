@@ -7,6 +7,7 @@ Only where they cannot is a large value watched, element by element.
 Sizes here are exponents of two, and those of float32 unless `scale` stretches them.
 """
 
+import functools
 import math
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
@@ -31,6 +32,7 @@ from normc_codegen.schedule.values import (
     Total,
     Value,
     applies,
+    factors_summed,
     is_sum,
     number_of,
     reads_temporary,
@@ -71,6 +73,11 @@ class _Range:
     is_spoiled: bool = False  # it may be NaN or infinite where the true value is an ordinary number
 
 
+def _power_of_ten(exponent: float) -> float:
+    """The nearest to 2 ** exponent on the side of 1, so that emitted limits read well."""
+    return float(f"1e{int(exponent * math.log10(2))}")
+
+
 def _spread_from(value: Value) -> tuple[Value, ...]:
     """The operands that cannot be NaN or infinite unless this value is too."""
     if applies(value, *_QUOTIENTS):
@@ -95,9 +102,14 @@ def _is_below_its_maximum(x: Value) -> bool:
 
 class _Analysis:
     def __init__(
-        self, pass_: Pass, work: DType, delicate: Collection[Storage], bounds_parameters: bool
+        self,
+        pass_: Pass,
+        work: DType,
+        temporaries: dict[Storage, _Range],
+        delicate: Collection[Storage],
+        bounds_parameters: bool,
     ) -> None:
-        self.pass_, self.bounds_parameters = pass_, bounds_parameters
+        self.pass_, self.temporaries, self.bounds_parameters = pass_, temporaries, bounds_parameters
         self.scale = 8 if work == f64 else 1
         self.limit = _LIMIT * self.scale
         self.large = {space for space in pass_.spaces if space}
@@ -107,7 +119,7 @@ class _Analysis:
         self.accumulated = {write.value for write in pass_.accumulations}
         sums = [x for x in pass_.values if is_sum(x) or isinstance(x, Moments)]
         self.vouched = _vouched_for(sums, pass_.values) | set(sums)
-        self.squared = {x.inputs[0] for x in sums if x.inputs[1:] == x.inputs[:1]}
+        self.squared = {a for a, *others in map(factors_summed, sums) if others == [a]}
         for value in pass_.values:
             self.ranges[value] = self.refined(value, self.range_of(value))
         for value in sums:
@@ -145,9 +157,11 @@ class _Analysis:
             return found
         watch = self.watches.get(x) or Watch(x, is_signed=found.is_signed)
         if has_top:
-            watch = watch._replace(high=min(watch.high, 2.0**top if top < self.limit else math.inf))
+            watch = watch._replace(
+                high=min(watch.high, _power_of_ten(top) if top < self.limit else math.inf)
+            )
         if found.bottom < bottom:
-            watch = watch._replace(low=2.0**bottom)
+            watch = watch._replace(low=_power_of_ten(bottom))
         self.watches[x] = watch
         top = min(found.top, top, self.limit)
         self.ranges[x] = _Range(top, max(found.bottom, bottom), found.is_signed)
@@ -162,13 +176,15 @@ class _Analysis:
             case Count() | Indicator():
                 return _Range(40 * isinstance(value, Count), is_signed=False)
             case Load():
-                top = 16 if value.dtype == f16 else _LIMIT * (8 if value.dtype == f64 else 1)
+                top: float = 16 if value.dtype == f16 else _LIMIT * (8 if value.dtype == f64 else 1)
                 is_rounded = top > self.limit or reads_temporary(value)
-                return _Range(top, is_finite=False, may_underflow=is_rounded)
+                known = self.temporaries.get(value.view.storage)
+                return known or _Range(top, is_finite=False, may_underflow=is_rounded)
             case Center():
                 return _Range(self.limit / 2)
             case Statistic(moment=moment):
-                return _Range(self.limit, -math.inf, moment is not Moment.variance, True, True)
+                top = self.limit / 2 if moment is Moment.drift else self.limit
+                return _Range(top, is_signed=moment is not Moment.variance, may_underflow=True)
             case Reduction() if value in self.vouched:
                 is_signed = (
                     any(x.is_signed for x in operands) and value.inputs[1:] != value.inputs[:1]
@@ -326,16 +342,33 @@ class _Analysis:
 
 def least_total(work: DType) -> float:
     """A smaller sum may have lost its terms to underflow."""
-    return 2.0 ** (-_TERM * (8 if work == f64 else 1))
+    return _power_of_ten(-_TERM * (8 if work == f64 else 1))
 
 
-def watches_of(pass_: Pass, work: DType, delicate: Collection[Storage]) -> list[Watch]:
-    """`delicate` has the temporaries in which a later pass would feel an underflow."""
-    found = _Analysis(pass_, work, delicate, bounds_parameters=False)
-    if found.cost:
-        bounded = _Analysis(pass_, work, delicate, bounds_parameters=True)
-        found = bounded if bounded.cost < found.cost else found
-    return found.needed
+class Watcher:
+    """Finds the watches for the passes of one plan."""
+
+    def __init__(self, passes: Iterable[Pass], work: DType) -> None:
+        self.work, self._temporaries = work, dict[Storage, _Range]()
+        top = _LIMIT * (8 if work == f64 else 1)
+        for pass_ in passes:
+            if pass_.settling:  # a pivot is a number of the work type
+                self._temporaries[pass_.settling.pivot] = _Range(top)
+            for write in pass_.accumulations:
+                first, *others = factors_summed(write.value)
+                if others == [first] or applies(first, ops.exp, ops.abs_):
+                    unsigned = _Range(4 * top, -math.inf, False, False, True)
+                    self._temporaries[write.view.storage] = unsigned
+
+    def watches(self, pass_: Pass, delicate: Collection[Storage], only_small: bool) -> list[Watch]:
+        """`delicate` has the temporaries in which a later pass would feel an underflow."""
+        analyse = functools.partial(_Analysis, pass_, self.work, self._temporaries, delicate)
+        found = analyse(bounds_parameters=False)
+        if only_small:
+            return [watch for watch in found.needed if watch.value.axes not in found.large]
+        if found.cost and (bounded := analyse(bounds_parameters=True)).cost < found.cost:
+            return bounded.needed
+        return found.needed
 
 
 def delicate_in(watches: Iterable[Watch]) -> set[Storage]:

@@ -29,14 +29,14 @@ from normc_codegen.schedule.values import (
     ldexp,
     number_of,
 )
+from normc_codegen.schedule.words import noun
 from normc_ir import ops
 from normc_ir.core.graph import walk
 from normc_ir.core.node import Op
 from normc_ir.core.types import f64
 
-_ORDINARY = 2.0**200  # a row within this factor of 1 is left alone
+_ORDINARY = 200  # a row whose largest exponent is within this is left alone
 _GRAIN = 64  # an exponent is a multiple of this, so that roots leave it whole
-_MOST_SHIFT = 2040  # beyond which everything is zero or infinite anyway
 _PRODUCTS = ops.multiply, ops.multiply_or_zero
 _QUOTIENTS = ops.divide, ops.divide_or_zero
 
@@ -47,6 +47,12 @@ class _Scaled(NamedTuple):
     digits: Value
     exponent: Value
     grain: int = _GRAIN
+
+
+def _is_made_of_factors(x: Value) -> bool:
+    if applies(x, ops.add):  # such as x * x + eps
+        return all(applies(term, *_PRODUCTS) or not term.inputs + term.axes for term in x.inputs)
+    return applies(x, *_PRODUCTS, *_QUOTIENTS, ops.abs_, ops.negative, ops.power)
 
 
 def rows_to_rescale(writes: Sequence[Write]) -> dict[Value, Axes]:
@@ -67,7 +73,7 @@ def rows_to_rescale(writes: Sequence[Write]) -> dict[Value, Axes]:
         over = among(summed.get(x, ()), x.axes)
         if isinstance(x, Reduction) and (is_sum(x) or isinstance(x, Moments)):
             over = union(over, x.over)
-        elif over and not applies(x, *_PRODUCTS, *_QUOTIENTS, ops.abs_, ops.negative, ops.power):
+        elif over and not _is_made_of_factors(x):
             if x in wide and not isinstance(x, Center):
                 rows[x] = over
             continue
@@ -77,8 +83,8 @@ def rows_to_rescale(writes: Sequence[Write]) -> dict[Value, Axes]:
 
 
 class _Rescaler:
-    def __init__(self, build: Builder) -> None:
-        self.build, self.zero = build, build.literal(0.0)
+    def __init__(self, build: Builder, names: dict[Value, str]) -> None:
+        self.build, self.names, self.zero = build, names, build.literal(0.0)
 
     def apply(self, op: Op, *operands: Value | float) -> Value:
         inputs = [x if isinstance(x, Value) else self.build.literal(float(x)) for x in operands]
@@ -90,7 +96,7 @@ class _Rescaler:
             return self.zero
         if op is ops.subtract and inputs[0] is self.zero:
             return self.build.apply(ops.negative, inputs[1])
-        is_bool = op in (ops.less, ops.not_equal, ops.logical_and)
+        is_bool = op in (ops.less, ops.equal, ops.not_equal, ops.logical_and, ops.logical_or)
         return self.build.apply(op, *inputs, is_bool=is_bool)
 
     def whole(self, x: Value) -> Value:
@@ -102,20 +108,20 @@ class _Rescaler:
         shift = self.apply(ops.subtract, x.exponent, exponent)
         if number_of(shift) == 0 or number_of(x.digits) in (0, math.inf, -math.inf):
             return x.digits
-        shift = self.apply(ops.minimum, self.apply(ops.maximum, shift, -_MOST_SHIFT), _MOST_SHIFT)
         return self.apply(ldexp, x.digits, shift)
 
     def normalized(self, x: _Scaled, over: Axes) -> _Scaled:
         peak = self.build.total(Merge.max, over, self.apply(ops.abs_, x.digits))
-        size = self.apply(ops.log, peak)
-        distance = self.apply(ops.abs_, size)
+        bits = self.apply(ops.divide, self.apply(ops.log, peak), math.log(2))
+        distance = self.apply(ops.abs_, bits)
         is_extreme = self.apply(
             ops.logical_and,
-            self.apply(ops.less, math.log(_ORDINARY), distance),
+            self.apply(ops.less, _ORDINARY, distance),
             self.apply(ops.less, distance, math.inf),
         )
-        grains = self.whole(self.apply(ops.divide, size, _GRAIN * math.log(2)))
+        grains = self.whole(self.apply(ops.divide, bits, _GRAIN))
         shift = self.apply(ops.where, is_extreme, self.apply(ops.multiply, grains, _GRAIN), 0)
+        self.names |= {bits: "bits", shift: "exponent"}
         digits = self.apply(ldexp, x.digits, self.apply(ops.negative, shift))
         return _Scaled(digits, self.apply(ops.add, x.exponent, shift), x.grain)
 
@@ -126,17 +132,11 @@ class _Rescaler:
             return a._replace(grain=grain)
         axes = union(a.exponent.axes, b.exponent.axes)
         if union(axes, a.digits.axes, b.digits.axes) != axes:  # an exponent must stay small
-            return _Scaled(a.digits, self.apply(ops.maximum, a.exponent, b.exponent), grain)
-        is_first = self.apply(
-            ops.less, self.apply(ops.abs_, self.at(b, a.exponent)), self.apply(ops.abs_, a.digits)
-        )
-        is_first = self.build.apply(
-            ops.logical_or,
-            is_first,
-            self.build.apply(ops.equal, b.digits, self.zero, is_bool=True),
-            is_bool=True,
-        )
-        is_first = self.apply(ops.logical_and, is_first, self.apply(ops.not_equal, a.digits, 0))
+            is_plain = b.exponent is self.zero and b.digits.axes  # then the sum is in range too
+            larger = self.zero if is_plain else self.apply(ops.maximum, a.exponent, b.exponent)
+            return _Scaled(a.digits, larger, grain)
+        sizes = (self.apply(ops.abs_, x) for x in (self.at(b, a.exponent), a.digits))
+        is_first = self.apply(ops.less, *sizes)
         return _Scaled(a.digits, self.apply(ops.where, is_first, a.exponent, b.exponent), grain)
 
     def value(self, value: Value, operands: list[_Scaled]) -> _Scaled:
@@ -185,7 +185,7 @@ class _Rescaler:
 
 
 def rescaled(writes: Sequence[Write], build: Builder, names: dict[Value, str]) -> list[Write]:
-    rows, rescaler = rows_to_rescale(writes), _Rescaler(build)
+    rows, rescaler = rows_to_rescale(writes), _Rescaler(build, names)
     scaled: dict[Value, _Scaled] = {}
     for value in walk(write.value for write in writes):
         scaled[value] = rescaler.value(value, [scaled[x] for x in value.inputs])
@@ -193,6 +193,6 @@ def rescaled(writes: Sequence[Write], build: Builder, names: dict[Value, str]) -
             scaled[value] = rescaler.normalized(scaled[value], rows[value])
         if value in names:
             names.setdefault(scaled[value].digits, names[value])
-        if scaled[value].exponent is not rescaler.zero:
-            names.setdefault(scaled[value].exponent, "exponent")
+        if scaled[value].exponent.inputs:
+            names.setdefault(scaled[value].exponent, f"{noun(value, names)}_exponent")
     return [attrs.evolve(w, value=rescaler.at(scaled[w.value], rescaler.zero)) for w in writes]

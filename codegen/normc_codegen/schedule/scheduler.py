@@ -33,10 +33,9 @@ from normc_codegen.schedule.values import (
     Statistic,
     Total,
     Value,
-    is_sum,
     reads_temporary,
 )
-from normc_ir import ops
+from normc_codegen.schedule.words import words_for
 from normc_ir.core.graph import Graph, walk
 from normc_ir.core.sizes import Dim, factor_of, quotient
 from normc_ir.core.types import DType, bool_, f64
@@ -151,25 +150,28 @@ class _Planner:
         match new:
             case Moments() if self.crosses_cut(new):
                 self.settled[value] = self.settle(new)
-            case Total(merge=merge) if self.crosses_cut(new):
-                view = self.temporary("total" if is_sum(new) else f"{merge.name}imum", new.axes)
+            case Total() if self.crosses_cut(new):
+                view = self.temporary(self.name_of_total(value), new.axes)
                 self.add(Write(view, new, accumulates=True))
                 return self.build.load(view)
         return new
 
+    def name_of_total(self, total: Value) -> str:
+        name = words_for(total, self.lowered.names)[0]
+        return f"{name}_total" if any(name == y.name for y in self.lowered.outputs) else name
+
     def settle(self, moments: Moments) -> dict[Moment | None, Value]:
-        """Each statistic, and under None the centred values."""
+        """Each statistic, and under None the values less the pivot."""
         build, axes = self.build, moments.over
         views = [self.temporary(moment.name, moments.axes) for moment in Moment]
         pivot, drift, variance = map(build.load, views)
-        offset = build.apply(ops.subtract, moments.inputs[0], pivot)
+        offset = build.apply(correct, moments.inputs[0], pivot)
         self.add(
             Write(views[1], build.total(Merge.sum, axes, offset), accumulates=True),
             Write(views[2], build.sum_of_squares(offset, axes), accumulates=True),
             settling=Settling(views[0].storage, views[1].storage, views[2].storage, axes),
         )
-        center = build.apply(correct, offset, drift)
-        return {Moment.pivot: pivot, Moment.drift: drift, Moment.variance: variance, None: center}
+        return {Moment.pivot: pivot, Moment.drift: drift, Moment.variance: variance, None: offset}
 
 
 def _largest(sizes: list[Dim]) -> tuple[Dim, ...]:

@@ -14,7 +14,8 @@ from normc_ir.core.node import Op
 from normc_ir.core.sizes import Dim
 from normc_ir.core.types import DType
 
-# x * 2 ** n, for a whole n.
+# Two ops that only a schedule has. `ldexp` is x * 2 ** n, for a whole n.
+isfinite = attrs.evolve(ops.abs_, name="isfinite", evaluate=np.isfinite)
 ldexp = attrs.evolve(
     ops.multiply, name="ldexp", symbol=None, evaluate=lambda x, n: np.ldexp(x, int(n))
 )
@@ -76,7 +77,7 @@ class Count(Value):
 
 @attrs.frozen(eq=False)
 class Apply(Value):
-    """An elementwise op of the graph IR, or `ldexp`."""
+    """An elementwise op of the graph IR, or one of those above."""
 
     op: Op
     may_fuse: bool = True  # with a product among its operands, which is then never rounded
@@ -121,7 +122,7 @@ class Statistic(Value):
 
 @attrs.frozen(eq=False)
 class Center(Value):
-    """Its first input less the mean. The second is that input's `Moments`."""
+    """Its first input less the pivot. The second is that input's `Moments`."""
 
 
 @attrs.frozen(eq=False)
@@ -143,6 +144,13 @@ def is_sum(value: Value) -> bool:
     return isinstance(value, Total) and value.merge is Merge.sum
 
 
+def factors_summed(total: Value) -> tuple[Value, ...]:
+    """The one or two factors of each of its terms."""
+    first = total.inputs[0]
+    is_product = applies(first, ops.multiply, ops.multiply_or_zero)
+    return first.inputs if is_product and not total.inputs[1:] else total.inputs
+
+
 def reads_temporary(value: Value) -> bool:
     return isinstance(value, Load) and value.view.storage.role is Role.TEMPORARY
 
@@ -152,10 +160,3 @@ def op_name(value: Value) -> str:
         case Apply(op=named) | Total(merge=named) | Statistic(moment=named):
             return str(named.name)
     return type(value).__name__.lower()
-
-
-def word_for(value: Value) -> str:
-    """A name for a value that its user left without one."""
-    words = {"sum": "total", "max": "highest", "min": "lowest", "center": "centered"}
-    words |= dict.fromkeys(("multiply", "divide"), "scale")
-    return "mask" if value.is_bool else words.get(op_name(value), "term")

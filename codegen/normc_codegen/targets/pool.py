@@ -90,3 +90,8 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     return (
         np.empty(shape, dtype) if size < machine.POOLED_BYTES else _pooled(size, shape, dtype, None)
     )
+
+
+def empty_like(x: Array, dtype: np.dtype[Any]) -> Array:
+    """Takes the place of `np.empty_like`, for an array in C or Fortran order."""
+    return empty(x.shape, dtype) if x.flags.c_contiguous else empty(x.shape[::-1], dtype).T

@@ -1,7 +1,6 @@
-"""Cut arrays into blocks, and copy them into C order. Emitted files hold a copy of this code."""
+"""Cut arrays into blocks, and copy them into C order. Emitted files hold a copy of `blocks`."""
 
 import itertools
-import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -11,8 +10,6 @@ from normc_ir.core.types import Array
 
 def blocks(extent: tuple[int, ...], step: int) -> Iterable[tuple[slice, ...]]:
     """Slices that cover `extent` in memory order, at most `step` indices at a time."""
-    if 0 < math.prod(extent) <= step:
-        return [tuple([slice(0, size) for size in extent])]
     per_axis = []
     for size in reversed(extent):
         step = max(step, 1)

@@ -99,6 +99,11 @@ class Captures:
         exec(_compiled(tuple(self._conditions)), namespace)
         return namespace["unchanged"]  # type: ignore[no-any-return]
 
+    @property
+    def values(self) -> list[Any]:
+        """Each object that the function can read, and each name that it reads one by."""
+        return [*self._seen.values(), *(value for _, value in self._operands.values())]
+
     def _require(self, condition: str, *operands: Any) -> None:
         known = self._operands
         names = [known.setdefault(id(x), (f"v{len(known)}", x))[0] for x in operands]

@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Collection, Hashable
-from operator import is_
+from operator import call, is_
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -41,6 +41,7 @@ class _Shortcut(NamedTuple):
 
     kernel: Kernel
     order: list[int] | None  # of the arrays, where keywords came in another order
+    converters: list[Callable[[Array], Array]]  # one for each array, if some are integers
     constants: list[Array]
     guard: Guard
     work: int  # of one call, if the shape may yet earn a kernel of its own
@@ -187,12 +188,14 @@ class Jitted:
                 parts.append(fixed_key(value))
         key = tuple(parts)
         try:
-            shortcut = _, order, constants, guard, work = self._shortcuts[key]
+            shortcut = _, order, converters, constants, guard, work = self._shortcuts[key]
         except (KeyError, TypeError):
             return self._find_slowly(key, given, args, kwargs)
         if (guard and not guard()) or (work and self._earns_kernel(key, work)):
             return self._find_slowly(key, given, args, kwargs)
         arrays = given if order is None else [given[index] for index in order]
+        if converters:
+            arrays = list(map(call, converters, arrays))
         return shortcut, arrays + constants if constants else arrays
 
     def _earns_kernel(self, key: Hashable, work: int) -> bool:
@@ -219,25 +222,29 @@ class Jitted:
         )
         trace = self._trace(layout, named, runs_once=True)
         kernel, constants, is_general = self._kernels.any(trace.graph)
-        call = Specialized(kernel, _arrays_in(named), trace.needs_exact_integers)
-        arrays = [call.converter(position)(x) for position, x in enumerate(call.arrays)]
-        ids, wanted = list(map(id, given)), list(map(id, arrays))
-        # A shortcut cannot convert arguments, or tell apart keywords that are one array.
+        found = Specialized(kernel, _arrays_in(named), trace.needs_exact_integers)
+        converters = list(map(found.converter, range(len(found.arrays))))
+        arrays = list(map(call, converters, found.arrays))
+        converters = [] if all(map(is_, arrays, found.arrays)) else converters
+        ids, wanted = list(map(id, given)), list(map(id, found.arrays))
+        # A shortcut cannot make arrays of lists, or tell apart keywords that are one array.
         can_repeat = (ids == wanted and not kwargs) or (
             len(set(ids)) == len(ids) and sorted(ids) == sorted(wanted)
         )
         if not (can_repeat and trace.is_repeatable):
-            return _Shortcut(kernel, None, constants, _never, 0), arrays + constants
+            return _Shortcut(kernel, None, [], constants, _never, 0), arrays + constants
         work = _WORK_OF_A_CALL + max(x.size for x in arrays) if is_general else 0
         if work and self._work.get(key, 0) >= _WORTH_A_KERNEL:
             kernel, constants, work = self._kernels.exact(trace.graph), [], 0
         if len(self._shortcuts) >= _MAX_CALL_SHAPES:
             self._shortcuts.clear()
         order = None if ids == wanted else list(map(ids.index, wanted))
-        shortcut = self._shortcuts[key] = _Shortcut(kernel, order, constants, trace.guard, work)
+        shortcut = _Shortcut(kernel, order, converters, constants, trace.guard, work)
+        self._shortcuts[key] = shortcut
         return shortcut, arrays + constants
 
-    def _as_argument(self, name: str, value: Any) -> Any:
+    def as_argument(self, name: str, value: Any) -> Any:
+        """An array for an input, and anything else as it is. It refuses what can be neither."""
         label = f"{name_of(self.function)}: {name}"
         if self._array_names is None:  # a built-in has a meaning of its own
             refuse_own_operators(value, label, name)
@@ -263,7 +270,7 @@ class Jitted:
         values: dict[str, Any] = {}
 
         def record(name: str, value: Any) -> str:
-            values[name] = self._as_argument(name, value)
+            values[name] = self.as_argument(name, value)
             return name
 
         try:

@@ -17,6 +17,7 @@ from normc_codegen.targets.numpy.emitter import emit_numpy
 from normc_codegen.targets.numpy.module import Emitted
 from normc_ir.core.errors import ArgumentError, DTypeError, from_builtin
 from normc_ir.core.graph import Graph
+from normc_ir.core.layout import in_c_order
 from normc_ir.text.parser import parse
 
 TARGETS = ("numpy", "native", "auto")
@@ -41,7 +42,8 @@ def _load(source: str, name: str) -> Callable[..., Any]:
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     namespace: dict[str, Any] = {"__name__": __name__}
     exec(compile(source, filename, "exec"), namespace)
-    namespace["empty"] = pool.empty  # a file keeps no state, but the library may
+    # A file is short and keeps no state, but the library has faster ways for large arrays.
+    namespace.update(empty=pool.empty, empty_like=pool.empty_like, ascontiguousarray=in_c_order)
     function: Callable[..., Any] = namespace[name]
     weakref.finalize(function, linecache.cache.pop, filename, None)
     return function

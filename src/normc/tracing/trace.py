@@ -130,3 +130,4 @@ def record_call(function: Callable[..., Any], arguments: Arguments) -> Traced:
         raise
     finally:
         recording.reset(token)
+        record.frames.clear()  # they form a cycle that would keep the caller's arrays alive

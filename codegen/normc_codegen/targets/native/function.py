@@ -20,7 +20,7 @@ from normc_codegen.targets.native.entry import Entry, bind
 from normc_codegen.targets.native.printer import to_assembly
 from normc_codegen.targets.native.segments import Segment, Variant, segments_of
 from normc_codegen.targets.numpy.helpers.common import matmul
-from normc_codegen.targets.numpy.helpers.results import deliver, output_array, split_out
+from normc_codegen.targets.numpy.helpers.results import deliver, room_for, split_out
 from normc_ir.core.graph import Graph
 from normc_ir.core.matrices import absorb_zeros
 from normc_ir.core.sizes import resolve
@@ -119,7 +119,7 @@ class _Call:
                 may_be = [inputs[s] for s in self.plan.overwritable.get(output, ())]
                 dtype, shape = output.type.dtype.dtype, output.type.shape.resolve(self.sizes)
                 rule = f"{label}{f'[{position}]' if outs[1:] else ''} must be {output.type}"
-                out = output_array(out, dtype, shape, rule, [*inputs.values()], may_be).view(dtype)
+                out = room_for(out, dtype, shape, rule, [*inputs.values()], may_be).view(dtype)
             is_usable = out is not None and output.arrangement == C_ORDER
             targets.append(out if is_usable else self.makers[position]())
         return targets

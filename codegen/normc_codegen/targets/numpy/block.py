@@ -1,16 +1,12 @@
-"""Spell one block of a pass as a function of vectorized NumPy statements.
-
-An array has just the axes of its value. Axes are counted from the end, so that the same text also
-serves a lone row that comes without its leading axis.
-"""
+"""Spell the values of one block as vectorized NumPy statements."""
 
 from collections import Counter
-from collections.abc import Sequence
 
 import numpy as np
 
 from normc_codegen import machine
-from normc_codegen.schedule.axes import Axes, among, is_at_most, volume, without
+from normc_codegen.names import Namespace
+from normc_codegen.schedule.axes import Axes, among, is_at_most, volume
 from normc_codegen.schedule.plan import Pass
 from normc_codegen.schedule.values import (
     Apply,
@@ -26,11 +22,14 @@ from normc_codegen.schedule.values import (
     Total,
     Value,
     applies,
-    is_sum,
+    isfinite,
+    ldexp,
     number_of,
 )
-from normc_codegen.targets.numpy.buffers import Buffer, assign_buffers, holder
-from normc_codegen.targets.numpy.entry import Context, Parameters, dtype_name
+from normc_codegen.schedule.words import noun, words_for, words_for_role
+from normc_codegen.targets.numpy.buffers import Buffer, assign_buffers
+from normc_codegen.targets.numpy.entry import Context, dtype_name
+from normc_codegen.targets.numpy.parameters import Parameters
 from normc_codegen.targets.numpy.source import (
     LINE_LENGTH,
     Expression,
@@ -38,112 +37,54 @@ from normc_codegen.targets.numpy.source import (
     indent,
     number,
     operator,
-    wrapped,
 )
+from normc_codegen.targets.numpy.spelling import broadcasting, expand, spell_sum, trailing_run
 from normc_ir import ops
-from normc_ir.core.node import OPS, Op
+from normc_ir.core.graph import walk
+from normc_ir.core.node import OPS
+from normc_ir.core.types import DType
 from normc_ir.ops.composites import correct
 
 # How each elementwise op is spelled: by its operator, or else as the ufunc of its name.
 OPERATORS = {op: op.symbol for op in OPS.values() if op.symbol} | {correct: "-"}
 UFUNCS = {op: f"np.{op}" for op in OPS.values() if hasattr(np, op.name)} | {correct: "np.subtract"}
-_LONGEST_INLINE = 48
+UFUNCS |= {op: op.name for op in (ops.multiply_or_zero, ops.divide_or_zero, ldexp)}  # helpers
+UFUNCS[isfinite] = "np.isfinite"
+_LONGEST_INLINE = 80
 
 
-def expand(operand: Expression, axes: Axes, space: Axes) -> Expression:
-    """Index an operand so that it broadcasts against `space`."""
-    index = (
-        [":" if axis in axes else "None" for axis in space[space.index(axes[0]) :]] if axes else []
-    )
-    if "None" not in index:
-        return operand
-    if index == [":", "None"]:
-        return call("column", operand)
-    return Expression(f"{operand.atom}[{', '.join(['...', *index[index.index('None') :]])}]")
-
-
-def _along_rows(
-    x: Expression, weights: Expression | None, axes: Axes, cut: Axes, shared: bool
-) -> Expression:
-    """`shared` says that all rows have the same weights."""
-    length = volume(axes)
-    if len(axes) > 1 or axes[0] in cut or not is_at_most(length, machine.RUN):
-        count = [f"axes={len(axes)}"] if len(axes) > 1 else []
-        return call("row_sum", x, *([weights] if weights else []), *count)
-    weights = weights or Expression(f"ONES[:{length}]")
-    if shared and is_at_most(length, machine.SHORT_ROW):
-        return operator("@", x, weights)
-    return call("np.vecdot", x, weights)
-
-
-def _trailing(space: Axes, axes: Axes) -> Axes:
-    """The run of `axes` that `space` ends in."""
-    kept = without(space, axes)
-    return space[space.index(kept[-1]) + 1 :] if kept else space
-
-
-def spell_sum(operands: Sequence[tuple[Expression, Axes]], axes: Axes, cut: Axes) -> Expression:
-    """The sum over `axes` of one operand, or of its product with a second that is no larger."""
-    (x, space), (weights, weight_axes) = operands[0], operands[1] if operands[1:] else (None, ())
-    trailing = _trailing(space, axes)
-    if trailing != axes and is_at_most(volume(trailing), machine.TINY_ROW):
-        trailing = ()
-    if weights and not (trailing and weight_axes[-len(trailing) :] == trailing):
-        last = space.index(weight_axes[-1])
-        if space[last] in axes and not trailing and last < len(space) - 1:
-            weights = expand(weights, weight_axes, space[: last + 1])
-            x = call("column_sum", x, str(last - len(space)), weights)
-            space = without(space, weight_axes[-1:])
-        else:
-            x = operator("*", x, expand(weights, weight_axes, space))
-        weights = None
-    if trailing:
-        weights = weights and expand(weights, weight_axes, space)
-        x = _along_rows(x, weights, trailing, cut, shared=len(weight_axes) <= 1)
-        space = without(space, trailing)
-    for axis in among(space, axes):
-        if axis is space[-1]:
-            x = _along_rows(x, None, (axis,), cut, shared=True)
-        else:
-            x = call("column_sum", x, str(space.index(axis) - len(space)))
-        space = without(space, [axis])
-    return x
-
-
-def _broadcasting(op: Op, x: str, other: str, out: str, axes: Axes, space: Axes) -> str:
-    """The statement `out = op(x, other)`, where `other` varies over `axes` only."""
-    for position in range(len(space) - 1):
-        trailing = space[position + 1 :]
-        if space[position] not in axes and trailing[0] in axes:
-            runs = trailing[-1:] if trailing[-1] not in axes else among(trailing, axes)
-            if (
-                is_at_most(volume(trailing), machine.RUN)
-                and is_at_most(volume(runs), machine.SHORT_ROW)
-                and not is_at_most(space[position].size, 63)
-            ):
-                axis = [f"axis={position - len(space)}"] if trailing[1:] else []
-                return call("tiled", UFUNCS[op], x, other, out, *axis).text
-    if x == out:
-        return f"{out} {OPERATORS[op]}= {other}"
-    return call(UFUNCS[op], x, other, f"out={out}").text
+def _in_order(pass_: Pass) -> list[Value]:
+    """A test of a large value directly follows it, so that its buffer can be used again."""
+    work = walk(write.value for write in pass_.writes)
+    time: dict[Value, float] = {value: index for index, value in enumerate(work)}
+    for value in pass_.values:
+        if value not in time:
+            is_early = not value.inputs or value.space in pass_.spaces
+            last = max((time[x] for x in value.inputs), default=-1)
+            time[value] = last + 1e-3 if is_early else max(last, len(work))
+    return sorted(pass_.values, key=time.__getitem__)
 
 
 class BlockWriter:
-    """Writes the function. It takes the pass's parameters and returns its partial totals."""
+    """Writes `lines`, given the names of the block's arrays and the text of the type to work in."""
 
-    def __init__(self, context: Context, pass_: Pass) -> None:
-        self.context = context
-        self.pass_ = pass_
-        self.scope = context.local_scope()
-        self.parameters = Parameters(pass_, self.scope)
-        self.buffers = assign_buffers(pass_)
+    def __init__(self, context: Context, parameters: Parameters, work: DType, dtype: str) -> None:
+        self.context, self.parameters, self.dtype = context, parameters, dtype
+        self.pass_, self.scope, self.names = (
+            parameters.pass_,
+            parameters.scope,
+            context.schedule.names,
+        )
+        self.order = _in_order(self.pass_)
+        self.buffers = assign_buffers(self.pass_, self.order, work)
         self.buffer_names: dict[Buffer, str] = {}
         self.lines: list[str] = []
-        self.spelled = {value: Expression(name) for value, name in self.parameters.inputs.items()}
-        self.means_used = {
+        self.spelled = {value: Expression(name) for value, name in parameters.inputs.items()}
+        self.users = {x: value for value in reversed(self.order) for x in value.inputs}
+        self.pivots_used = {
             value.inputs[0]
-            for value in pass_.values
-            if isinstance(value, Statistic) and value.moment is Moment.drift
+            for value in self.order
+            if isinstance(value, Statistic) and value.moment is Moment.pivot
         }
         self.statistics: dict[Value, dict[Moment, Expression]] = {}
 
@@ -165,63 +106,54 @@ class BlockWriter:
             or (
                 isinstance(value, Reduction)
                 and (isinstance(value, Moments) or value.inputs[1:])
-                and is_at_most(volume(_trailing(value.space, value.over)), machine.TINY_ROW)
+                and is_at_most(volume(trailing_run(value.space, value.over)), machine.TINY_ROW)
             )
-            for value in self.pass_.values
+            for value in self.order
         )
         return large + len(self.scratch) + makes_temporary
 
-    def function(self, name: str) -> str:
+    def write(self) -> None:
         self.allocate()
         inlined = self.inlined_values()
-        for value in self.pass_.values:
+        for value in self.order:
             if value not in self.spelled:
                 self.spelled[value] = self.compute(value, value in inlined)
         for write in self.pass_.stores:
-            buffer = self.buffers.get(holder(write.value))
-            if buffer is None or buffer.view != write.view:
-                result = self.operand(write.value, write.view.axes).text
-                self.lines.append(f"{self.parameters.outputs[write.view]}[...] = {result}")
-        if totals := [self.spelled[write.value].text for write in self.pass_.accumulations]:
-            self.lines.append(f"return {', '.join(totals)}")
-        header = wrapped(f"def {name}", self.parameters.names, ":", depth=0)
-        return "\n".join(
-            [*header, *indent([*self.parameters.docstring(self.context), *self.lines])]
-        )
+            result, name = self.operand(write.value, write.view.axes), self.parameters.outputs
+            if result.text != name[write.view]:
+                self.lines.append(f"{name[write.view]}[...] = {result.text}")
 
     def allocate(self) -> None:
-        """One allocation per space: several would make malloc return pages between blocks."""
         by_space: dict[Axes, list[str]] = {}
         for buffer in dict.fromkeys(self.buffers.values()):
             if buffer.view:
                 name = self.parameters.outputs[buffer.view]
             else:
-                first = buffer.values[0]
-                name = self.scope.claim("centered" if isinstance(first, Moments) else "scratch")
+                words = words_for(buffer.values[0], self.names)
+                name = self.scope.claim("scratch", "spare", *(f"{word}_room" for word in words))
                 by_space.setdefault(buffer.space, []).append(name)
             self.buffer_names[buffer] = name
         for space, names in by_space.items():
-            shape = f"{self.parameters.array_over(space)}.shape"
-            shape = f"({len(names)}, *{shape})" if names[1:] else shape
-            self.lines.append(f"{', '.join(names)} = np.empty({shape}, {self.work_dtype()})")
+            like = self.parameters.array_over(space)
+            made = f"scratch_like({like}, {len(names)}," if names[1:] else f"np.empty_like({like},"
+            self.lines.append(f"{', '.join(names)} = {made} {self.dtype})")
         for value, buffer in self.buffers.items():
-            spreads = isinstance(value, Moments) or any(
-                x.axes not in ((), value.axes) for x in value.inputs
-            )
-            if spreads and not is_at_most(buffer.space[-1].size, machine.SHORT_ROW):
-                self.lines.append(f"unbuffer({self.buffer_names[buffer]})")
+            last, name, least = buffer.space[-1], self.buffer_names[buffer], machine.UNBUFFERED_ROW
+            spreads = any(x.axes and last not in x.axes for x in value.inputs)
+            if spreads and not self.pass_.is_wide and not is_at_most(last.size, least - 1):
+                is_long = "" if isinstance(last.size, int) else f" and {name}.shape[-1] >= {least}"
+                self.lines += [
+                    f"if {name}.size > {machine.UNBUFFERED_BLOCK}{is_long}:",
+                    f"    np.setbufsize({least})  # long rows broadcast faster with no buffer",
+                ]
                 break
-
-    def work_dtype(self) -> str:
-        floats = [name for value, name in self.parameters.inputs.items() if not value.is_bool]
-        return f"{floats[0]}.dtype" if floats else "F64"
 
     def inlined_values(self) -> set[Value]:
         """Small values that are used once, before any buffer that they read can change."""
-        uses = Counter(x for value in self.pass_.values for x in value.inputs)
-        uses.update(write.value for write in self.pass_.accumulations for _ in range(2))
+        uses = Counter(x for value in self.order for x in value.inputs)
+        uses.update([*(w.value for w in self.pass_.accumulations), *self.pass_.verdicts] * 2)
         inlined, recent = set[Value](), set[Value]()
-        for value in self.pass_.values:
+        for value in self.order:
             if value in self.buffers or isinstance(value, Moments):
                 recent.clear()
             else:
@@ -229,7 +161,13 @@ class BlockWriter:
                 recent.add(value)
         stored = Counter(write.value for write in self.pass_.stores)
         inlined.update(value for value in recent if not uses[value])
-        return {x for x in inlined if x not in self.context.names and uses[x] + stored[x] == 1}
+        return {x for x in inlined if x not in self.names and uses[x] + stored[x] == 1}
+
+    def words(self, value: Value) -> list[str]:
+        if value in self.pass_.verdicts:
+            return ["sure", "in_range", "is_modest"]
+        role = words_for_role(value, self.users[value], self.names) if value in self.users else []
+        return [*role * (value not in self.names), *words_for(value, self.names)]
 
     def operand(self, value: Value, space: Axes) -> Expression:
         return expand(self.spelled[value], value.axes, space)
@@ -238,8 +176,8 @@ class BlockWriter:
         note = f"  # {f'{name}: ' if name else ''}{self.context.shape_note(axes)}"
         self.lines.append(text + note if axes and len(text + note) < LINE_LENGTH - 4 else text)
 
-    def assign(self, hint: str, expression: Expression, axes: Axes) -> Expression:
-        name = self.scope.claim(hint)
+    def assign(self, words: list[str], expression: Expression, axes: Axes) -> Expression:
+        name = self.scope.claim(*words)
         self.statement(f"{name} = {expression.text}", axes)
         return Expression(name)
 
@@ -253,27 +191,28 @@ class BlockWriter:
                 return self.statistics[moments][value.moment]
             case Center(inputs=(_, moments)):
                 return self.spelled[moments]
+        if applies(value, correct) and value in self.buffers:
+            return self.corrected(value)
         if value in self.buffers:
             return self.into_buffer(value)
         expression = self.expression(value)
-        if inline and len(expression.text) <= _LONGEST_INLINE:
+        if inline and len(expression.text) <= _LONGEST_INLINE * (1 + 3 * value.is_bool):
             return expression
-        return self.assign(self.context.hint(value), expression, value.axes)
+        return self.assign(self.words(value), expression, value.axes)
 
     def expression(self, value: Value) -> Expression:
         if isinstance(value, Total):
             return self.total(value)
-        if folded := self.inverse_root_of_mean(value):
-            return folded
         operands = [self.operand(x, value.space) for x in value.inputs]
         if isinstance(value, Indicator):
-            return call(f"{operands[0].atom}.astype", self.work_dtype())
+            return call(f"{operands[0].atom}.astype", self.dtype)
         if isinstance(value, Round):
-            return call("round_to", operands[0], dtype_name(value.dtype))
+            rounded = call(f"{operands[0].atom}.astype", dtype_name(value.dtype))
+            return call(f"{rounded.text}.astype", self.dtype)
         assert isinstance(value, Apply)
         chooses_literal = value.op is ops.where and None not in map(number_of, value.inputs[1:])
         if chooses_literal and not value.is_bool:
-            return call(f"{call('np.where', *operands).text}.astype", self.work_dtype())
+            return call(f"{call('np.where', *operands).text}.astype", self.dtype)
         is_reflexive = value.is_bool and operands[1:] == operands[:1]  # linters doubt x != x
         if value.op in OPERATORS and not is_reflexive:
             return operator(OPERATORS[value.op], *operands)
@@ -282,32 +221,25 @@ class BlockWriter:
     def total(self, value: Total) -> Expression:
         if value.merge is Merge.sum:
             operands = [(self.spelled[x], x.axes) for x in value.inputs]
-            return spell_sum(operands, value.over, self.pass_.cut)
+            return spell_sum(operands, value.over)
         x, name, length = self.spelled[value.inputs[0]], value.merge.name, volume(value.over)
-        if value.over == value.space[-1:] and length and is_at_most(length, machine.TURNED_ROW):
+        is_short = length and is_at_most(length, machine.TURNED_ROW)
+        if value.over == value.space[-1:] and is_short and value.space in self.pass_.spaces:
             return call("reduce_short_rows", f"np.{name}imum", x)
         axes = [value.space.index(axis) - len(value.space) for axis in value.over]
         axis = str(tuple(axes) if axes[1:] else axes[0])
         return call(f"{x.atom}.{name}", axis, f"initial={number(value.merge.value).text}")
 
-    def inverse_root_of_mean(self, value: Value) -> Expression | None:
-        """1 / sqrt(squares / n + eps), in one call fewer. On a few rows, calls are the cost."""
-        literals = []
-        for op, side in (ops.divide, 0), (ops.sqrt, None), (ops.add, 1), (ops.divide, 1):
-            is_named = value in self.spelled and self.spelled[value].text.isidentifier()
-            if not applies(value, op) or is_named:
-                return None
-            if side is not None:
-                if (literal := number_of(value.inputs[side])) is None:
-                    return None
-                literals.append(literal)
-            value = value.inputs[1 if side == 0 else 0]
-        one, eps, count = literals
-        is_squares = is_sum(value) and value.inputs[1:] == value.inputs[:1]
-        if not (is_squares and one == 1 and 1e-20 < eps < 1e20 and 1 <= count < 2**24):
-            return None
-        total = operator("+", self.spelled[value], operator("*", number(count), number(eps)))
-        return call("np.sqrt", operator("/", number(count), total))
+    def corrected(self, value: Value) -> Expression:
+        x, by = (self.operand(operand, value.axes).text for operand in value.inputs)
+        out, axes = self.buffer_names[self.buffers[value]], value.inputs[1].axes
+        is_needed = f"{self.spelled[value.inputs[1]].atom}.any()"
+        difference = broadcasting("np.subtract", "-", x, by, out, axes, value.axes)
+        if x != out:
+            either = Expression(f"{difference} if {is_needed} else {x}")
+            return self.assign(self.words(value), either, ())
+        self.lines += f"if {is_needed}:", f"    {difference}"
+        return Expression(out)
 
     def into_buffer(self, value: Value) -> Expression:
         op = value.op if isinstance(value, Apply) else None
@@ -318,10 +250,7 @@ class BlockWriter:
         if symbol in ("+", "*") and (operands[1] == out or inputs[0].axes != value.axes):
             operands.reverse()
             inputs.reverse()
-        if op is correct and operands[0] == out:
-            self.lines.append(f"if {self.spelled[value.inputs[1]].atom}.any():")
-            text = f"    {out} -= {operands[1]}"
-        elif op is ops.where:
+        if op is ops.where:
             condition, chosen, other = operands
             if chosen == out:
                 condition, chosen, other = (
@@ -330,14 +259,16 @@ class BlockWriter:
                     out,
                 )
             text = call("where_into", condition, chosen, other, out).text
-        elif op is None:
-            is_rounded = isinstance(value, Round)
+        elif op is None or not UFUNCS[op].startswith("np."):
+            is_rounded = not isinstance(value, Indicator)
             text = f"{out}[...] = {self.expression(value).text if is_rounded else operands[0]}"
         elif symbol and inputs[0].axes == value.axes:
-            text = _broadcasting(op, operands[0], operands[1], out, inputs[1].axes, value.axes)
+            text = broadcasting(
+                UFUNCS[op], symbol, operands[0], operands[1], out, inputs[1].axes, value.axes
+            )
         else:
             text = call(UFUNCS[op], *operands, f"out={out}").text
-        name = self.context.names.get(value)
+        name = self.names.get(value) and Namespace().claim(self.names[value])
         self.statement(text, value.axes, None if name == out else name)
         return Expression(out)
 
@@ -351,41 +282,37 @@ class BlockWriter:
         factor = volume(axis for axis in axes if isinstance(axis.size, int))
         count = Expression(" * ".join([str(factor)] * (factor != 1) + sizes))
         if sizes:
-            count = self.assign("count", count, ())
+            count = self.assign(["count", f"{noun(value.inputs[0], self.names)}_count"], count, ())
 
-        def average(*operands: Expression) -> Expression:
-            return operator(
-                "/",
-                spell_sum([(operand, space) for operand in operands], axes, self.pass_.cut),
-                count,
-            )
-
-        mean = self.assign("mean", average(x), value.axes)
-        if value in self.buffers:
-            centered = Expression(self.buffer_names[self.buffers[value]])
-            spread = expand(mean, value.axes, space)
-            self.statement(
-                _broadcasting(ops.subtract, x.text, spread.text, centered.text, value.axes, space),
-                space,
-            )
-        else:
-            centered = self.assign(
-                "centered", operator("-", x, expand(mean, value.axes, space)), space
-            )
-        variance = self.assign("variance", average(centered, centered), value.axes)
-        statistics = {Moment.pivot: mean, Moment.variance: variance}
-        if is_mean_used := value in self.means_used:
-            statistics[Moment.drift] = self.assign(
-                "correction", call("np.zeros", f"{mean.text}.shape", f"{mean.text}.dtype"), ()
-            )
-        drift = self.assign("drift", mean, ())
+        of, is_pivot_used = noun(value.inputs[0], self.names), value in self.pivots_used
+        words = "centered", "pivot", "drift" if is_pivot_used else "mean", "variance", "far"
+        centered, pivot, drift, variance, far = (self.scope.claim(w, f"{of}_{w}") for w in words)
+        terms = [(Expression(centered), space)] * 2
+        mean, mean_square = (operator("/", spell_sum(terms[:n], axes), count).text for n in (1, 2))
+        # This is `variance.py`'s rule, with the margin that BLAS needs.
+        is_far, step = f"{drift} * {drift} > 2 * {variance}", f"np.where({far}, {drift}, 0)"
+        start, moving = f"{centered} = {x.text}", []
+        if is_pivot_used:  # then each step must be just what the pivot gains
+            moved = self.scope.claim("moved", f"{of}_moved")
+            start = f"{centered}, {pivot} = {x.text}, {self.dtype}.type(0)"
+            is_far, step = f"({is_far}) & ({pivot} + {drift} != {pivot})", f"{moved} - {pivot}"
+            moving = [f"{moved} = np.where({far}, {pivot} + {drift}, {pivot})"]
+        spread = expand(Expression(step, 4 if moving else 9), value.axes, space).text
+        out = f", out={self.buffer_names[self.buffers[value]]}" if value in self.buffers else ""
         self.lines += [
-            f"while off_center({drift.text}, {variance.text}):  # rare: centre again",
-            f"    {drift.text} = np.nan_to_num({average(centered).text})",
-            f"    {centered.text} -= {expand(drift, value.axes, space).text}",
-            f"    {variance.text} = {average(centered, centered).text}",
+            start,
+            "while True:  # centre it again only if a mean dwarfs its spread",
+            f"    {drift} = {mean}  # {self.context.shape_note(value.axes)}",
+            f"    {variance} = {mean_square} - {drift} * {drift}",
+            f"    if not np.count_nonzero({far} := {is_far}):",
+            "        break",
+            *indent(moving),
+            f"    {centered} = np.subtract({centered}, {spread}{out})",
+            *[f"    {pivot} = {moved}" for _ in moving],
         ]
-        if is_mean_used:
-            self.lines.append(f"    {statistics[Moment.drift].text} += {drift.text}")
-        self.statistics[value] = statistics
-        return centered
+        if is_pivot_used:
+            self.lines.append(f"{pivot} = {pivot} + np.zeros_like({drift})")
+        self.statistics[value] = dict(
+            zip(Moment, map(Expression, (pivot, drift, variance)), strict=True)
+        )
+        return Expression(centered)

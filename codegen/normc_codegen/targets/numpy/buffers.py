@@ -19,6 +19,8 @@ from normc_codegen.schedule.values import (
     applies,
 )
 from normc_ir import ops
+from normc_ir.core.types import DType
+from normc_ir.ops.composites import correct
 
 
 @attrs.define(eq=False)
@@ -31,7 +33,7 @@ class Buffer:
 
 
 def holder(value: Value) -> Value:
-    """Taking moments leaves the centred data behind, so they own the buffer that `center` reads."""
+    """Taking moments leaves the data less its pivot, so they own the buffer that `Center` reads."""
     return value.inputs[1] if isinstance(value, Center) else value
 
 
@@ -48,19 +50,30 @@ def _fills_buffer(value: Value, spaces: list[Axes]) -> bool:
     return is_computed and not value.is_bool and value.axes in spaces
 
 
-def assign_buffers(pass_: Pass) -> dict[Value, Buffer]:
-    """Each large value's buffer."""
+def may_be_its_operand(value: Value) -> bool:
+    """Whether it is mostly its first operand's very array, since nothing need be subtracted."""
+    return isinstance(value, Moments) or applies(value, correct)
+
+
+def assign_buffers(pass_: Pass, order: list[Value], work: DType) -> dict[Value, Buffer]:
+    """Each large value's buffer, if the values are computed in this order."""
     shaped = {view.axes for view in pass_.loads} | {write.view.axes for write in pass_.stores}
     spaces = [space for space in pass_.spaces if space and space in shaped]
-    time = {value: index for index, value in enumerate(pass_.values)}
+    time = {value: index for index, value in enumerate(order)}
     last_read = dict(time)
-    for value in pass_.values:
+    for value in order:
         last_read.update(dict.fromkeys(_reads(value), time[value]))
     last_read.update((holder(write.value), len(time)) for write in pass_.stores)
+    outlived = dict(last_read)  # with the reads of values that may be the same array
+    for value in filter(may_be_its_operand, reversed(order)):
+        operand = holder(value.inputs[0])
+        if last_read[operand] > time[value] or outlived[operand] > last_read[operand]:
+            outlived[operand] = max(outlived[operand], outlived[value])
+    last_read = outlived
 
     chains: list[Buffer] = []  # values that follow one another in place
     chain_of: dict[Value, Buffer] = {}
-    for value in pass_.values:
+    for value in order:
         if _fills_buffer(value, spaces):
             dying = [x for x in _reads(value) if x in chain_of and last_read[x] == time[value]]
             if applies(value, ops.sign):  # in place, NumPy's loop for it is ten times slower
@@ -71,7 +84,8 @@ def assign_buffers(pass_: Pass) -> dict[Value, Buffer]:
             chain_of[value].values.append(value)
     for write in pass_.stores:
         chain = chain_of.get(holder(write.value))
-        if chain and chain.view is None and chain.space == write.view.axes:
+        fits = write.view.storage.type.dtype == work
+        if fits and chain and chain.view is None and chain.space == write.view.axes:
             chain.view = write.view
 
     outputs = [chain for chain in chains if chain.view]

@@ -1,130 +1,89 @@
 """The NumPy target: a Python loop over cache-sized blocks, with vectorized code inside."""
 
-from collections.abc import Callable
-
 from normc_codegen import machine
-from normc_codegen.schedule.axes import estimate, volume
+from normc_codegen.schedule.axes import Axis, estimate, volume
 from normc_codegen.schedule.plan import Pass, Schedule
-from normc_codegen.schedule.storage import (
-    Role,
-    View,
-)
-from normc_codegen.schedule.values import (
-    Count,
-    Load,
-    Matmul,
-    is_sum,
-)
-from normc_codegen.targets.numpy.block import BlockWriter
-from normc_codegen.targets.numpy.entry import EntryWriter, dtype_name
+from normc_codegen.schedule.storage import View
+from normc_codegen.schedule.values import Count, Load, is_sum
+from normc_codegen.targets.numpy.entry import EntryWriter
+from normc_codegen.targets.numpy.functions import BlockFunction
 from normc_codegen.targets.numpy.module import Emitted, Module
 from normc_codegen.targets.numpy.source import indent, tuple_of, wrapped
-from normc_ir.core.types import bool_, f32
 
 
 class _Emitter:
     def __init__(self, schedule: Schedule) -> None:
         self.module = Module(schedule)
         self.context = self.module.context
-        self.schedule = schedule
         self.functions: list[str] = []
         self.index_names: list[str] = []
 
     def emit(self) -> Emitted:
-        entry = EntryWriter(self.context, self.run_pass, self.may_warn).function()
+        entry = EntryWriter(self.context, self.run_pass).function()
         return self.module.render([entry, *self.functions])
 
-    def may_warn(self, pass_: Pass) -> bool:
-        """Whether some of its arithmetic is outside `run_block`, which is quiet."""
-        return self.schedule.work != f32 or any(
-            write.accumulates or isinstance(write.value, Load | Matmul) for write in pass_.writes
-        )
-
-    def step_size(self, pass_: Pass, arrays: int) -> str:
+    def step_size(self, function: BlockFunction) -> str:
         """How many indices of the cut axes make a block."""
-        itemsize = self.schedule.work.dtype.itemsize
-        elements = min(machine.BLOCK_BYTES, machine.ALL_BLOCKS_BYTES // max(arrays, 1)) // itemsize
-        rows = pass_.row_sizes
+        arrays, rows = max(function.writer.array_count, 1), function.pass_.row_sizes
+        size = min(machine.BLOCK_BYTES, machine.ALL_BLOCKS_BYTES // arrays)
+        elements = size // function.work.dtype.itemsize
         if all(isinstance(row, int) for row in rows):
             return str(max(elements // max(map(estimate, rows)), 1))
-        return f"{elements} // max({', '.join(map(self.context.dim, rows))}, 1)"
+        return f"max({elements} // max({', '.join(map(self.context.dim, rows))}, 1), 1)"
 
-    def run_pass(self, pass_: Pass, extent: str, depth: int) -> list[str]:
-        context = self.context
-        writer = BlockWriter(context, pass_)
-        name = context.scope.claim("sum_block" if not pass_.stores else "compute_block")
-        self.functions.append(writer.function(name))
-        size = self.step_size(pass_, writer.array_count)
+    def name_for(self, schedule: Schedule, pass_: Pass) -> str:
+        subject = "moments" if pass_.settling else pass_.writes[-1].view.storage.name
+        name = f"{'compute' if pass_.stores else 'sum'}_{subject}"
+        name += "_rescaled" * (schedule is not self.context.schedule)
+        return self.context.scope.claim(name, f"{name}_in_pieces")
 
-        by_rows = len(pass_.cut) == 1 and not pass_.accumulations
-        by_rows = by_rows and all(space[0] is pass_.cut[0] and space[1:] for space in pass_.spaces)
-        while len(self.index_names) < len(pass_.cut) and not by_rows:
+    def run_pass(self, schedule: Schedule, pass_: Pass, extent: str, depth: int) -> list[str]:
+        context, cut = self.context, pass_.cut
+        function = BlockFunction(context, schedule, pass_, self.name_for(schedule, pass_))
+        self.functions += function.texts()
+        step, count = self.step_size(function), volume(cut)
+        is_one_block = isinstance(count, int) and step.isdigit() and 1 < count <= int(step)
+        if not cut or (is_one_block and not pass_.settling):
+            return self.call(function, {}, depth)
+        is_by_rows = all(space[:1] == cut and space[1:] for space in pass_.spaces)
+        if is_by_rows and not pass_.accumulations:
+            count_text, opening = context.dim(count), []
+            if not step.isdigit():
+                name = context.scope.claim("step", f"{function.name}_step")
+                opening, step = [f"{name} = {step}"], name
+            return [
+                *opening,
+                f"for start in range(0, {count_text}, {step}):",
+                f"    rows = slice(start, start + {step}) if {count_text} > 1 else 0"
+                "  # a lone row's statistics are scalars",
+                *indent(self.call(function, {cut[0]: "rows"}, depth + 1)),
+            ]
+        while len(self.index_names) < len(cut):
             self.index_names.append(context.scope.claim_index(len(self.index_names)))
-        index = dict(zip(pass_.cut, ["rows"] if by_rows else self.index_names, strict=False))
-        if by_rows:
-            loop = f"for rows in row_blocks({context.dim(pass_.cut[0].size)}, {size}):"
-        else:
-            names = list(index.values())
-            variables = ", ".join(names) if names[1:] else tuple_of(names)
-            loop = f"for {variables} in blocks({extent}, {size}):"
+        names = self.index_names[: len(cut)]
+        loop = f"for {', '.join(names) if names[1:] else tuple_of(names)} in blocks"
+        body = self.call(function, dict(zip(cut, names, strict=True)), depth + 1)
+        return [*wrapped(loop, [extent, step], ":", depth), *indent(body)]
 
-        def block(view: View, written: bool = False) -> str:
+    def call(self, function: BlockFunction, index: dict[Axis, str], depth: int) -> list[str]:
+        """Run the function on one block, and merge its totals."""
+        context, totals = self.context, function.pass_.accumulations
+
+        def block(view: View) -> str:
             parts = [index.get(axis, ":") for axis in view.axes]
             while parts[-1:] == [":"]:
                 parts.pop()
-            if written and by_rows and len(view.axes) == 1:
+            if parts == ["rows"] and len(view.axes) == 1 and view in function.parameters.outputs:
                 parts.append("...")  # a lone row must still give a view, not a number
             return context.views[view] + (f"[{', '.join(parts)}]" if parts else "")
 
-        def whole(view: View, written: bool = False) -> str:
-            return context.views[view]
-
-        if not pass_.cut:
-            return self.call(name, writer, whole, depth)
-        count, least = volume(pass_.cut), 2 if by_rows else 1
-        if (
-            isinstance(count, int)
-            and size.isdigit()
-            and least <= count <= int(size)
-            and not pass_.settling
-        ):
-            return self.call(name, writer, whole, depth)
-        if (
-            isinstance(count, int)
-            or pass_.accumulations
-            or pass_ is not self.schedule.plans[0].passes[-1]
-        ):
-            return [loop, *indent(self.call(name, writer, block, depth + 1))]
-        return [
-            f"if {least} <= {context.dim(count)} <= {size}:  # one block, with no slices to make",
-            *indent(self.call(name, writer, whole, depth + 1)),
-            "else:",
-            *indent([loop, *indent(self.call(name, writer, block, depth + 2))]),
+        arguments = [
+            block(x.view) if isinstance(x, Load) else f"np.float64({context.dim(x.dim)})"
+            for x in function.parameters.inputs
+            if isinstance(x, Load | Count)
         ]
-
-    def call(
-        self, name: str, writer: BlockWriter, block: Callable[..., str], depth: int
-    ) -> list[str]:
-        """Run the function `name` on one block, and merge its totals."""
-        context, pass_, work = self.context, writer.pass_, self.schedule.work
-        inputs = [block(view) for view in pass_.loads] + [
-            f"np.{work.numpy_name}({context.dim(value.dim)})"
-            for value in writer.parameters.inputs
-            if isinstance(value, Count)
-        ]
-        arguments = [name, tuple_of(inputs), tuple_of(block(w.view, True) for w in pass_.stores)]
-        if work != f32:
-            runner, arguments = "run_as", [dtype_name(work), *arguments]
-        else:
-            runner = "run_block"
-            if any(
-                view.storage.type.dtype not in (work, bool_) for view in writer.parameters.arrays
-            ):
-                arguments.append("staged=True")
-            elif any(write.view.storage.role is Role.OUTPUT for write in pass_.stores):
-                arguments.append("staged=out is not None")
-        totals = pass_.accumulations
-        lines = wrapped(f"partial = {runner}" if totals else runner, arguments, depth=depth)
+        arguments += map(block, function.parameters.outputs)
+        lines = wrapped("partial = " * bool(totals) + function.name, arguments, depth=depth)
         for position, write in enumerate(totals):
             total, share = block(write.view), f"partial[{position}]" if totals[1:] else "partial"
             if is_sum(write.value):

@@ -13,11 +13,9 @@ from normc_codegen.schedule.storage import (
     View,
 )
 from normc_codegen.schedule.values import (
-    Count,
     Load,
-    Value,
+    Matmul,
     is_sum,
-    word_for,
 )
 from normc_codegen.targets.numpy.source import (
     LINE_LENGTH,
@@ -44,6 +42,7 @@ class Context:
 
     def __init__(self, schedule: Schedule, reserved: Iterable[str]) -> None:
         self.schedule = schedule
+        self.schedules = [schedule, schedule.rescue()] if schedule.rescue else [schedule]
         self.reserved = {*reserved, "out"}
         self.scope = Namespace(self.reserved)
         self.storages = {storage: self.scope.claim(storage.name) for storage in schedule.inputs}
@@ -51,22 +50,24 @@ class Context:
         self.symbols = {
             source.symbol: self.scope.claim(source.symbol) for source in schedule.graph.size_sources
         }
-        self.names = {value: Namespace().claim(name) for value, name in schedule.names.items()}
         self.views: dict[View, str] = {}
         self.constants: list[str] = []
+
+    def overwritable(self, output: Storage) -> list[Storage]:
+        """The inputs that it may be, whichever plan runs."""
+        plans = (plan for schedule in self.schedules for plan in schedule.plans)
+        first, *others = (plan.overwritable.get(output, []) for plan in plans)
+        return [storage for storage in first if all(storage in other for other in others)]
 
     def local_scope(self) -> Namespace:
         return Namespace(self.reserved)
 
-    def hint(self, value: Value) -> str:
-        """The user's name for a value, or else a word for its op."""
-        return self.names.get(value, word_for(value))
-
     def storage(self, storage: Storage) -> str:
         if storage not in self.storages:
             is_constant = storage.role is Role.CONSTANT
+            name = storage.name.upper() if is_constant else storage.name
             self.storages[storage] = self.scope.claim(
-                storage.name.upper() if is_constant else storage.name
+                name, f"{name}_{'out' if storage.role is Role.OUTPUT else 'again'}"
             )
             if is_constant:
                 self.constants.append(f"{self.storages[storage]} = {_spell_constant(storage)}")
@@ -120,65 +121,26 @@ def _spell_constant(storage: Storage) -> str:
     return array if data.ndim == 1 else f"{array}.reshape({data.shape})"
 
 
-class Parameters:
-    """What the function of a pass takes: loaded arrays and sizes, then the arrays it stores to."""
-
-    def __init__(self, pass_: Pass, scope: Namespace) -> None:
-        self.pass_ = pass_
-        self.inputs: dict[Value, str] = {
-            value: scope.claim(value.view.storage.name if isinstance(value, Load) else "size")
-            for kind in (Load, Count)
-            for value in pass_.values
-            if isinstance(value, kind)
-        }
-        self.outputs = {write.view: scope.claim(write.view.storage.name) for write in pass_.stores}
-        loaded = {v.view: name for v, name in self.inputs.items() if isinstance(v, Load)}
-        self.arrays = loaded | self.outputs
-        self.names = [*self.inputs.values(), *self.outputs.values()]
-
-    def array_over(self, space: Axes) -> str:
-        return next(name for view, name in self.arrays.items() if view.axes == space)
-
-    def docstring(self, context: Context) -> list[str]:
-        shapes = [
-            f"{name}{context.shape_note(view.axes)}".replace(" ", "~")  # never wrap in a shape
-            for view, name in self.arrays.items()
-        ]
-        cut = " and ".join(context.shape_note((axis,))[1:-1] for axis in self.pass_.cut)
-        text = (
-            f"{f'One block, cut along {cut}, of' if cut else 'The whole of'} {', '.join(shapes)}."
-        )
-        lines = textwrap.wrap(f'"""{text}"""', LINE_LENGTH - 4, break_long_words=False)
-        return [line.replace("~", " ") for line in lines]
-
-
 # The statements that run a pass, given the text of its extent along the cut axes and their depth.
-RunPass = Callable[[Pass, str, int], list[str]]
+RunPass = Callable[[Schedule, Pass, str, int], list[str]]
 
 
 class EntryWriter:
-    def __init__(
-        self, context: Context, run_pass: RunPass, may_warn: Callable[[Pass], bool]
-    ) -> None:
+    def __init__(self, context: Context, run_pass: RunPass) -> None:
         self.context = context
         self.schedule = context.schedule
         self.run_pass = run_pass
-        self.may_warn = may_warn
+        self.plans = [plan for schedule in context.schedules for plan in schedule.plans]
 
     def function(self) -> str:
         context, schedule = self.context, self.schedule
         parameters = [context.storage(storage) for storage in schedule.inputs]
         results = [context.storage(storage) for storage in schedule.outputs]
-        outs = [f"outs[{index}]" for index in range(len(results))] if results[1:] else ["out"]
-        sections = [
-            [*self.docstring(), *self.check_arguments()],
-            [*self.make_outputs(outs), *self.make_views()],
-            self.run_plans(),
-            self.deliver(results, outs),
-        ]
-        body = [line for section in sections if section for line in ("", *section)][1:]
+        body = [*self.docstring(), *self.check_arguments(), *self.make_outputs()]
+        body += *self.make_views(), *self.run_schedules(), *self.deliver(results)
         header = wrapped(f"def {context.function}", [*parameters, "*", "out=None"], ":", depth=0)
-        return "\n".join(header + indent(body))
+        quiet = '@np.errstate(all="ignore")  # NaN and infinity are results like any other'
+        return "\n".join([quiet, *header, *indent(body)])
 
     def docstring(self) -> list[str]:
         context, schedule = self.context, self.schedule
@@ -186,7 +148,7 @@ class EntryWriter:
         outputs = [context.type_text(storage) for storage in schedule.outputs]
         result = tuple_of(outputs) if outputs[1:] else outputs[0]
         out = (
-            "a tuple with an array or None for each result"
+            "a tuple of arrays or None for the results"
             if outputs[1:]
             else "an array for the result"
         )
@@ -225,34 +187,46 @@ class EntryWriter:
         rule = f"{context.function}: {name} must be {context.type_text(storage)}"
         return [dtype_name(type.dtype), context.shape(type.shape), string(rule)]
 
-    def make_outputs(self, outs: list[str]) -> list[str]:
-        context, schedule = self.context, self.schedule
-        inputs = [context.storage(storage) for storage in schedule.inputs]
-        all_inputs = context.scope.claim("inputs")
-        fresh, given = [], wrapped(f"{all_inputs} = ", inputs, depth=2, brackets="[]")
-        if outs[1:]:
-            given.append(
-                f"outs = split_out(out, {len(outs)}, {string(f'{context.function}: out')})"
-            )
-        for out, output in zip(outs, schedule.outputs, strict=True):
-            name, type = context.storage(output), output.type
-            made = f"{context.shape(type.shape)}, {dtype_name(type.dtype)}"
-            fresh.append(f"{name} = empty({made})")
-            first, *others = (plan.overwritable.get(output, []) for plan in schedule.plans)
-            safe = [context.storage(s) for s in first if all(s in other for other in others)]
-            arguments = [out, *self.expectation(out.replace("outs", "out"), output), all_inputs]
-            arguments += [f"may_be=[{', '.join(safe)}]"] * bool(safe)
-            given += wrapped(f"{name} = output_array", arguments, depth=2)
-        return ["if out is not None:", *indent(given), "else:", *indent(fresh)]
+    def new_array(self, output: Storage) -> str:
+        """A matrix follows its input into Fortran's order, unless some pass reshapes either."""
+        context, type = self.context, output.type
+        passes = [pass_ for plan in self.plans for pass_ in plan.passes]
+        views = [v for p in passes for v in (*p.loads, *(write.view for write in p.writes))]
+        reshaped = {view.storage for view in views if view.shape != view.storage.type.shape}
+        alike = [s for s in self.schedule.inputs if s.type.shape == type.shape]
+        if len(type.shape) == 2 and alike and reshaped.isdisjoint([output, alike[0]]):
+            return f"empty_like({context.storage(alike[0])}, {dtype_name(type.dtype)})"
+        return f"empty({context.shape(type.shape)}, {dtype_name(type.dtype)})"
 
-    def deliver(self, results: list[str], outs: list[str]) -> list[str]:
-        delivered = [f"deliver({result}, {out})" for result, out in zip(results, outs, strict=True)]
-        if not results[1:]:
-            return [f"return {results[0]} if out is None else {delivered[0]}"]
+    def make_outputs(self) -> list[str]:
+        context, outputs = self.context, self.schedule.outputs
+        inputs = [context.storage(storage) for storage in self.schedule.inputs]
+
+        def made(output: Storage, out: str, inputs: str) -> list[str]:
+            safe = ", ".join(map(context.storage, context.overwritable(output)))
+            arguments = [out, *self.expectation(out.replace("outs", "out"), output), inputs]
+            head = f"{context.storage(output)} = {self.new_array(output)} if {out} is None"
+            return wrapped(f"{head} else room_for", arguments + [f"[{safe}]"] * bool(safe))
+
+        if not outputs[1:]:
+            return made(outputs[0], "out", f"[{', '.join(inputs)}]")
+        label, listed = string(f"{context.function}: out"), context.scope.claim("inputs")
         return [
-            "if out is None:",
-            f"    return {', '.join(results)}",
-            *wrapped("return ", delivered),
+            f"outs = split_out(out, {len(outputs)}, {label})",
+            *wrapped(f"{listed} = ", inputs, brackets="[]"),
+            *(line for i, y in enumerate(outputs) for line in made(y, f"outs[{i}]", listed)),
+        ]
+
+    def deliver(self, results: list[str]) -> list[str]:
+        if results[1:]:
+            return [
+                f"results = {tuple_of(results)}",
+                "return results if out is None else tuple(map(deliver, results, outs))",
+            ]
+        return [
+            "if out is not None:",
+            f"    out[...] = {results[0]}  # which costs nothing if they are the same memory",
+            f"return {results[0]} if out is None else out",
         ]
 
     def view_lines(self, views: Iterable[View]) -> list[str]:
@@ -273,31 +247,43 @@ class EntryWriter:
         return lines
 
     def make_views(self) -> list[str]:
-        passes = [pass_ for plan in self.schedule.plans for pass_ in plan.passes]
+        passes = [pass_ for plan in self.plans for pass_ in plan.passes]
         views = (v for pass_ in passes for v in (*pass_.loads, *(w.view for w in pass_.writes)))
         return self.view_lines(view for view in views if view.storage.role is not Role.TEMPORARY)
 
-    def run_plans(self) -> list[str]:
-        first, *others = self.schedule.plans
+    def run_schedules(self) -> list[str]:
+        context = self.context
+        if not context.schedules[1:]:
+            return self.run_plans(self.schedule, depth=1)
+        quick, rescue = (self.run_plans(schedule, depth=2) for schedule in context.schedules)
+        overlaps = " or ".join(
+            f"np.may_share_memory({context.storage(x)}, {context.storage(y)})"
+            for y in self.schedule.outputs
+            for x in context.overwritable(y)
+        )
+        in_place = [f"if {overlaps}:", "    raise FloatingPointError  # it could not start again"]
+        return [
+            "try:",
+            *indent([*in_place * bool(overlaps), *quick]),
+            "except FloatingPointError:  # start again, with each row scaled into range",
+            *indent(rescue),
+        ]
+
+    def run_plans(self, schedule: Schedule, depth: int) -> list[str]:
+        first, *others = schedule.plans
         if not others:
-            return self.run_plan(first, depth=1)
+            return self.run_passes(schedule, first, depth)
         condition = " and ".join(
             f"{self.context.dim(row)} <= {first.row_limit}" for row in first.rows
         )
         return [
             f"if {condition}:  # the statistics fit in a block",
-            *indent(self.run_plan(first, depth=2)),
+            *indent(self.run_passes(schedule, first, depth + 1)),
             "else:",
-            *indent(self.run_plan(others[0], depth=2)),
+            *indent(self.run_passes(schedule, others[0], depth + 1)),
         ]
 
-    def run_plan(self, plan: Plan, depth: int) -> list[str]:
-        if not any(map(self.may_warn, plan.passes)):
-            return self.run_passes(plan, depth)
-        header = 'with np.errstate(all="ignore"):  # NaN and infinity are results like any other'
-        return [header, *indent(self.run_passes(plan, depth + 1))]
-
-    def run_passes(self, plan: Plan, depth: int) -> list[str]:
+    def run_passes(self, schedule: Schedule, plan: Plan, depth: int) -> list[str]:
         context, lines = self.context, []
         context.views = {
             v: n for v, n in context.views.items() if v.storage.role is not Role.TEMPORARY
@@ -310,7 +296,7 @@ class EntryWriter:
             lines += self.view_lines([*pass_.loads, *(write.view for write in pass_.writes)])
             extent = context.shape(axis.size for axis in pass_.cut)
             if all(isinstance(w.value, Load) and w.value.axes == w.view.axes for w in pass_.writes):
-                lines += self.copy(pass_, extent, depth)
+                lines += self.copy(schedule, pass_, extent, depth)
             elif settling := pass_.settling:
                 statistics = settling.pivot, settling.drift, settling.variance
                 reduced = tuple(pass_.cut.index(axis) for axis in among(pass_.cut, settling.axes))
@@ -321,9 +307,9 @@ class EntryWriter:
                 ]
                 arguments += [context.dim(volume(settling.axes)), dtype_name(self.schedule.work)]
                 lines += wrapped("for extent in settle", arguments, ":", depth)
-                lines += indent(self.run_pass(pass_, "extent", depth + 1))
+                lines += indent(self.run_pass(schedule, pass_, "extent", depth + 1))
             else:
-                lines += self.run_pass(pass_, extent, depth)
+                lines += self.run_pass(schedule, pass_, extent, depth)
         return lines
 
     def matmul(self, pass_: Pass) -> list[str]:
@@ -331,13 +317,16 @@ class EntryWriter:
         lines = self.view_lines(pass_.loads)
         operands = ", ".join(context.views[view] for view in pass_.operands)
         result = context.storage(write.view.storage)
-        return [*lines, f"{result} = matmul({operands}, {dtype_name(self.schedule.work)})"]
+        product = f"matmul({operands}, {dtype_name(self.schedule.work)})"
+        if isinstance(write.value, Matmul) and write.value.absorbs:
+            product = f"absorb_zeros({product}, {operands})"
+        return [*lines, f"{result} = {product}"]
 
-    def copy(self, pass_: Pass, extent: str, depth: int) -> list[str]:
+    def copy(self, schedule: Schedule, pass_: Pass, extent: str, depth: int) -> list[str]:
         """A lone copy needs no blocks. Several may swap arrays in place, and so need staging."""
         sources = [write.value.view for write in pass_.writes if isinstance(write.value, Load)]
         if sources[1:] and any(view.storage.role is Role.INPUT for view in sources):
-            return self.run_pass(pass_, extent, depth)
+            return self.run_pass(schedule, pass_, extent, depth)
         views = self.context.views
         return [
             f"{views[w.view]}[...] = {views[x]}" for w, x in zip(pass_.writes, sources, strict=True)
@@ -352,8 +341,13 @@ class EntryWriter:
                 f"{context.storage(storage)} = np.{function}({', '.join([shape, *arguments])})"
             )
 
-        if pass_.settling:
-            make(pass_.settling.pivot, "zeros")
+        if settling := pass_.settling:
+            names = map(context.storage, (settling.pivot, settling.drift, settling.variance))
+            return (
+                [f"{', '.join(names)} = np.zeros({context.shape([3, *settling.pivot.type.shape])})"]
+                if settling.pivot.type.shape
+                else [f"{name} = np.zeros(())" for name in names]
+            )
         for write in pass_.writes:
             storage = write.view.storage
             if write.accumulates and is_sum(write.value):

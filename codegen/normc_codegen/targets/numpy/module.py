@@ -14,13 +14,16 @@ from normc_codegen.schedule.plan import Schedule
 from normc_codegen.targets.numpy.embedding import Definition, definitions, needed
 from normc_codegen.targets.numpy.entry import Context
 from normc_codegen.targets.numpy.helpers import common, results, vectorized
-from normc_ir.core import arguments, layout
+from normc_codegen.targets.numpy.source import fitted
+from normc_ir.core import arguments, layout, matrices
 
 _LINTERS_LINE_LENGTH = 88
 _RUN = "RUN = {}  # BLAS does not sum pairwise, so longer sums are taken in runs"
+_LOCALS = "rows", "start", "partial", "extent", "outs", "results", "dtype", "given"
 _EXTRAS = [
     Definition("base64", "import", "base64"),
     Definition("empty", "import", "numpy:empty"),  # a small call feels the lookup in `np.empty`
+    Definition("empty_like", "import", "numpy:empty_like"),
     Definition("ml_dtypes", "import", "ml_dtypes"),
     Definition("BF16", "constant", "BF16 = np.dtype(ml_dtypes.bfloat16)", frozenset({"ml_dtypes"})),
 ]
@@ -64,9 +67,9 @@ class Module:
     def __init__(self, schedule: Schedule) -> None:
         self.helpers = {definition.name: definition for definition in _EXTRAS}
         self.helpers["RUN"] = Definition("RUN", "constant", _RUN.format(machine.RUN))
-        for module in arguments, layout, variance, common, results, vectorized:
+        for module in arguments, layout, matrices, variance, common, results, vectorized:
             self.helpers |= definitions(module)
-        self.context = Context(schedule, [*self.helpers, "rows", "partial", "extent", "outs"])
+        self.context = Context(schedule, [*self.helpers, *_LOCALS])
 
     def render(self, functions: Sequence[str]) -> Emitted:
         """`functions` starts with the entry function."""
@@ -81,7 +84,7 @@ class Module:
             standard_imports=_import_lines(imports, standard=True),
             other_imports=_import_lines(imports, standard=False),
             constants=[d.text for d in used if d.kind == "constant"] + constants,
-            functions=functions,
+            functions=["\n".join(fitted(text.split("\n"))) for text in functions],
             helpers=[d.text for d in used if d.kind == "code"],
         )
         return Emitted(self.context.function, source)

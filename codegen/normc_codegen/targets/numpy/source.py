@@ -1,6 +1,7 @@
 """Small tools for writing Python source: expressions and wrapped lines."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -63,7 +64,7 @@ def number(value: float) -> Expression:
         text = (
             repr(value).removesuffix(".0")
             if 0 < abs(value) < 2**24 or repr(value) == "0.0"
-            else repr(value)
+            else repr(value).replace("e+", "e")
         )
     return Expression(text, _UNARY if text.startswith("-") else 9)
 
@@ -89,7 +90,72 @@ def wrapped(
     """`head(arguments)tail`, over several lines if it is too long at this depth of indentation."""
     room, joined = LINE_LENGTH - 4 * depth, ", ".join(arguments)
     head, tail = head + brackets[0], brackets[1] + tail
-    if len(head + joined + tail) <= room:
+    if len(head + joined + tail) <= room or len(head) > room:  # `fitted` breaks a long head
         return [head + joined + tail]
-    body = [joined] if len(joined) + 4 <= room else [f"{argument}," for argument in arguments]
-    return [head, *indent(body), tail]
+    pieces = [f"{argument}, " for argument in arguments[:-1]] + list(arguments[-1:])
+    return [head, *indent(_filled(pieces, room - 4)), tail]
+
+
+def _filled(pieces: Iterable[str], room: int) -> list[str]:
+    lines = [""]
+    for piece in pieces:
+        if lines[-1] and len((lines[-1] + piece).rstrip()) > room:
+            lines.append("")
+        lines[-1] += piece
+    return [line.rstrip() for line in lines]
+
+
+_STRING = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
+_STATEMENT = re.compile(r"(return |raise |(?:if|for .*? in) |[^=(]*? [-+*/]?= )?(.*?)(:?)")
+
+
+def _split(text: str, separator: str) -> list[str]:
+    """The pieces of `text`, each of which ends at a match that is in no bracket and no string."""
+    pieces, depth, start = [], 0, 0
+    for match in re.finditer(rf"{_STRING}|([(\[])|([)\]])|({separator})", text):
+        depth += bool(match[1]) - bool(match[2])
+        if match[3] and not depth:
+            pieces.append(text[start : match.end()])
+            start = match.end()
+    return [*pieces, text[start:]]
+
+
+def _broken(text: str, room: int) -> list[str]:
+    """An expression within brackets as lines, broken where it binds most loosely."""
+    if len(text) <= room:
+        return [text]
+    for separator in ", ", " (?=(?:and|or|if|else|for) )", " (?=[-+&|<>] )", " (?=[*/=!<>]=? )":
+        if (pieces := _split(text, separator))[1:]:
+            return [line for part in _filled(pieces, room) for line in _broken(part, room)]
+    if bracketed := re.fullmatch(r"([^(\[\"']*[(\[])(.*)([)\]],?)", text):
+        opening, inside, closing = bracketed.groups()
+        return [opening, *indent(_broken(inside, room - 4)), closing]
+    if text[0] == '"' and "\\" not in text:
+        words = re.findall(r"\S+ ?", text[1 : text.rindex('"')])
+        lines = [f'"{line} "' for line in _filled(words, room - 4)]
+        return [*lines[:-1], lines[-1][:-2] + text[text.rindex('"') :]]
+    return [text]
+
+
+def fitted(lines: Iterable[str]) -> list[str]:
+    """Break any statement that is still too long, and any long line within brackets."""
+    result, depth = [], 0
+    for line in lines:
+        code = re.sub(rf"({_STRING})|  # .*", lambda match: match[1] or "", line)
+        bare = re.sub(_STRING, "", code)
+        opened = sum(map(bare.count, "([")) - sum(map(bare.count, ")]"))
+        levels = (len(code) - len(code.lstrip())) // 4
+        room = LINE_LENGTH - 4 * levels
+        if len(code) <= LINE_LENGTH or opened:
+            result.append(line if len(line) <= LINE_LENGTH else code)
+        elif depth:
+            result += indent(_broken(code.lstrip(), room), levels)
+        else:
+            match = _STATEMENT.fullmatch(code.lstrip())
+            assert match
+            head, text, colon = match.groups("")
+            called = re.fullmatch(r"([\w.]*)\((.*)\)", text) if not _split(text, " ")[1:] else None
+            head, text = (head + called[1], called[2]) if called else (head, text)
+            result += indent([f"{head}(", *indent(_broken(text, room - 4)), f"){colon}"], levels)
+        depth += opened
+    return result

@@ -44,7 +44,7 @@ _true_if_unchanged.register_fake(lambda key: torch.empty((), dtype=torch.bool, d
 def _reads_pending_change(program: str, *constants: Any) -> bool:
     """Dynamo holds back the compiled code's assignments until its graph has run."""
     captures = Captures(PROGRAMS[program].function, {str(i): x for i, x in enumerate(constants)})
-    read = [*captures._seen.values(), *(value for _, value in captures._operands.values())]
+    read = captures.values
     ids, names = set(map(id, read)), {x for x in read if isinstance(x, str)}
     effects = InstructionTranslator.current_tx().output.side_effects
     return any(

@@ -86,7 +86,7 @@ def trace_call(jitted: Jitted, values: Sequence[Any], keywords: Sequence[str]) -
     def record(name: str, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             inputs[name] = value
-        elif isinstance(value := jitted._as_argument(name, fixed(value)), np.ndarray):
+        elif isinstance(value := jitted.as_argument(name, fixed(value)), np.ndarray):
             inputs[name] = as_tensor(np.array(value))
         return value
 

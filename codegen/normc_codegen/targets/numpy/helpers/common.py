@@ -17,7 +17,7 @@ F64 = np.dtype(np.float64)
 
 
 def matmul(a: Array, b: Array, dtype: np.dtype[Any]) -> Any:
-    """`a @ b` in `dtype`, or in float64 if some row of the result may have left its range."""
+    """`a @ b` in `dtype`, or in float64 for each row of the result that may have left its range."""
     left, right = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
     if dtype == F64 or a.shape[-1] <= RUN:
         product = left @ right
@@ -26,11 +26,11 @@ def matmul(a: Array, b: Array, dtype: np.dtype[Any]) -> Any:
         for start in range(0, a.shape[-1], RUN):
             terms = slice(start, start + RUN)
             product += left[..., terms] @ right[..., terms, :]
-    # BLAS's own threads hide their floating-point flags, so look at the result.
-    peaks = np.abs(product).max(-1, initial=0)
-    if dtype == F64 or np.all((peaks > 1e-20) & (peaks < np.inf)):
+    peaks = np.abs(product).max(-1, initial=0, keepdims=True)
+    sure = (peaks > 1e-20) & (peaks < np.inf)
+    if dtype == F64 or sure.all():
         return product
-    return a.astype(F64) @ b.astype(F64)
+    return np.where(sure, product, a.astype(F64) @ b.astype(F64))
 
 
 def settle(
@@ -43,7 +43,6 @@ def settle(
     """Find the mean, as pivot + drift, and the variance of data that is too large for one block.
 
     Over each extent yielded, the caller adds up x - pivot in `drift` and its square in `variance`.
-    The pivot always moves to the mean, so that the drift seldom needs a sweep.
     """
     pivot, drift, variance = statistics
     covered = tuple(sample_extent(extent, reduced))
@@ -52,13 +51,11 @@ def settle(
         yield covered
         seen = count * math.prod(covered) // max(math.prod(extent), 1)
         drift /= seen or 1
-        variance[...] = np.maximum(variance_from(drift, variance / (seen or 1)), 0)
-        again = not number or np.count_nonzero(is_far(drift, variance / 2))  # BLAS needs a margin
+        variance[...] = variance_from(drift, variance / (seen or 1))
         nearest = (pivot + drift).astype(dtype)
-        move = np.where(np.isfinite(nearest), nearest - pivot, 0)
-        pivot += move
-        drift -= move
-        if not again:
+        moves = is_far(drift, variance / 2) & (nearest != pivot)  # BLAS needs a margin
+        if number == ROUNDS - 1 or (number and not moves.any()):
             break
+        np.copyto(pivot, nearest, where=moves)
         covered = extent
-    drift[np.abs(drift) < 4 * np.finfo(dtype).eps * np.sqrt(variance)] = 0
+    np.maximum(variance, 0, out=variance)

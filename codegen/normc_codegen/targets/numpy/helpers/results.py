@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy import empty
 
+from normc_ir.core.arguments import argument
 from normc_ir.core.types import Array
 
 
@@ -23,7 +23,7 @@ def split_out(out: Any, count: int, label: str) -> Sequence[Any]:
     return out
 
 
-def output_array(
+def room_for(
     out: Any,
     dtype: np.dtype[Any],
     shape: tuple[int, ...],
@@ -31,30 +31,18 @@ def output_array(
     inputs: Sequence[Array],
     may_be: Sequence[Array] = (),
 ) -> Array:
-    """The array to compute a result in: `out` itself where that is safe, else a new one.
-
-    It may be the very memory of an input in `may_be`, and must overlap no other.
-    """
-    if out is None:
-        return empty(shape, dtype)
-    if not isinstance(out, np.ndarray) or isinstance(out, np.ma.MaskedArray):
+    """`out`, or a new array if it overlaps an input other than by being one of `may_be`."""
+    if not isinstance(out, np.ndarray):
         raise TypeError(f"{rule}, got {type(out).__name__}")
-    if out.dtype != dtype and out.dtype.name != dtype.name:
-        raise TypeError(f"{rule}, got dtype {out.dtype}")
-    if out.shape != shape:
-        raise ValueError(f"{rule}, got shape {out.shape} where {shape} was expected")
     if not out.flags.writeable:
         raise ValueError(f"{rule}, got a read-only array")
-    safe = out.flags.c_contiguous and out.flags.aligned and out.dtype == dtype
-    overlapping = [x for x in inputs if np.may_share_memory(x, out)]
-    same = [x for x in may_be if x is out or (overlapping and x.ctypes.data == out.ctypes.data)]
-    safe = safe and len(overlapping) <= len(same)
-    return np.asarray(out) if safe else np.empty(shape, dtype)
+    y = argument(out, dtype, shape, rule)
+    same = sum(x.__array_interface__ == y.__array_interface__ for x in may_be)
+    is_apart = sum(np.may_share_memory(x, y) for x in inputs) <= same
+    return y if is_apart and y.flags.carray else np.empty(shape, dtype)
 
 
 def deliver(result: Array, out: Any) -> Any:
-    if out is None:
-        return result
-    if not np.may_share_memory(result, out):
-        out[...] = result
-    return out
+    if out is not None:
+        out[...] = result  # which costs nothing if they are the same memory
+    return result if out is None else out
