@@ -44,9 +44,9 @@ def in_onnxruntime(model, *arrays):
     )
 
 
-def model_of(signature, body, opset=21):
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "other": 1]>'
-    return onnx.parser.parse_model(f"{header} model {signature} {{ {body} }}")
+def model_of(signature, body, opset=21, functions=""):
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "other": 1, "com.microsoft": 1]>'
+    return onnx.parser.parse_model(f"{header} model {signature} {{ {body} }} {functions}")
 
 
 def test_all_of_onnxs_cases_are_found():

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import itertools
 import os
 from pathlib import Path
 from typing import Any
@@ -87,10 +88,16 @@ def _output_names(graph: Graph) -> list[str]:
 def list_programs(options: argparse.Namespace) -> int:
     """List the built-in programs, or the norms in an ONNX model."""
     if options.model:
-        from normc.onnx import find_norms
+        from normc.interop.onnx.finding import Norm, survey
 
-        for index, norm in enumerate(find_norms(options.model)):
-            print(f"{index}: {norm.kind} of {norm.graph.inputs[0].type}, {norm.name}")
+        indices = itertools.count()
+        for norm in survey(options.model):
+            if isinstance(norm, Norm):
+                types = " and ".join(str(node.type) for node in norm.graph.inputs)
+                place = f" in {norm.subgraph}" if norm.subgraph else ""
+                print(f"{next(indices)}: {norm.kind} of {types}, {norm.name}{place}")
+            else:
+                print(f"-: {norm}")
         return 0
     for program in PROGRAMS.values():
         print(f"{signature_text(program)}\n    {inspect.getdoc(program)}")
