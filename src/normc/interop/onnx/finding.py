@@ -8,9 +8,9 @@ import attrs
 import onnx
 
 from normc.interop.onnx.extracting import Extractor
-from normc.interop.onnx.inference import subgraphs, typed_graph
+from normc.interop.onnx.inference import typed_graph
 from normc.interop.onnx.norms import FUSED_EPSILON
-from normc.interop.onnx.reading import Model, name_of_node, read_model
+from normc.interop.onnx.reading import Model, name_of_node, read_model, subgraphs
 from normc.interop.onnx.scopes import Scope
 from normc.interop.onnx.sites import Site, site_at
 from normc_ir import ops

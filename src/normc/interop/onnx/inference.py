@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import onnx
@@ -10,7 +10,7 @@ import onnx.version_converter
 from onnx import helper, numpy_helper
 
 from normc.interop.onnx.norms import MICROSOFT, WITH_SKIP
-from normc.interop.onnx.reading import Model, OnnxError
+from normc.interop.onnx.reading import Model, OnnxError, subgraphs
 
 _MOST_SHAPE_ENTRIES = 64  # a larger tensor is no shape, so inference needs only its type
 # onnxruntime's ops whose first output has the type of their first input.
@@ -19,12 +19,6 @@ _LIKE_IDENTITY = (
     *("Gelu", "BiasGelu", "FastGelu", "QuickGelu", "BiasAdd", "BiasDropout", "BiasSoftmax"),
     *("RotaryEmbedding", "GroupNorm", "SkipGroupNorm", "LayerNormalization"),
 )
-
-
-def subgraphs(node: onnx.NodeProto) -> Iterator[tuple[str, onnx.GraphProto]]:
-    for attribute in node.attribute:
-        for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-            yield attribute.name, graph
 
 
 def _stand_ins(node: onnx.NodeProto) -> list[onnx.NodeProto]:

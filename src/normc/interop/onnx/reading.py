@@ -1,7 +1,8 @@
 """Read a model and its weights, and refuse a damaged one."""
 
+import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -56,6 +57,36 @@ def _texts(message: Any) -> Iterator[str | bytes]:
                 yield from _texts(entry) if isinstance(entry, Message) else [entry]
 
 
+def subgraphs(node: onnx.NodeProto) -> Iterator[tuple[str, onnx.GraphProto]]:
+    for attribute in node.attribute:
+        for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+            yield attribute.name, graph
+
+
+def _with_inner_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for _, graph in subgraphs(node):
+            yield from _with_inner_nodes(graph.node)
+
+
+def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """ONNX's inliner forgets attributes' defaults, so calls get them first, outermost first."""
+    model = copy.deepcopy(model)
+    pending = {(f.domain, f.name, f.overload): f for f in model.functions}
+    while pending:
+        inner = _with_inner_nodes(node for f in pending.values() for node in f.node)
+        called = {(node.domain, node.op_type, node.overload) for node in inner}
+        if not (outermost := {key: pending.pop(key) for key in pending.keys() - called}):
+            raise ValueError("they call each other in a circle")
+        for node in _with_inner_nodes(model.graph.node):
+            if function := outermost.get((node.domain, node.op_type, node.overload)):
+                given = {attribute.name for attribute in node.attribute}
+                node.attribute.extend(a for a in function.attribute_proto if a.name not in given)
+        model = onnx.inliner.inline_selected_functions(model, [key[:2] for key in outermost])
+    return model
+
+
 def read_model(source: Any) -> Model:
     if isinstance(source, onnx.ModelProto):
         model, label, folder = source, "the model", None
@@ -75,9 +106,7 @@ def read_model(source: Any) -> Model:
     if name := next((text for text in _texts(model) if isinstance(text, bytes)), None):
         raise OnnxError(f"{label} is damaged: names must be UTF-8 text, got {name!r}")
     try:
-        return Model(
-            onnx.inliner.inline_local_functions(model) if model.functions else model, folder
-        )
+        return Model(_inlined(model) if model.functions else model, folder)
     except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
         raise OnnxError(f"{label}: its local functions cannot be inlined: {error}") from None
 
