@@ -59,6 +59,7 @@ LISTED = {
     f"{CENTERED} w = Sin(g) p = Mul(w, c) y = Div(p, s)": ["x w y"],
     f"{MEAN_SQUARE} same = Cast<to=1>(x) p = Div(same, s) y = Mul(g, p)": ["x y"],
     "l = ReduceL1(x, second) y = Div(x, l)": ["x y"],
+    "a = Abs(x) p = Pow(a, eps) l = ReduceSum(p, last) y = Div(x, l)": ["x y"],
     "w = Sin(g) y = LayerNormalization(x, w, b)": ["x w y"],
     "h = com.microsoft.Gelu(x) y = LayerNormalization<axis=2>(h, g)": ["h y"],
     "h = com.microsoft.Gelu(x) y = LpNormalization<axis=1>(h)": ["h y"],
@@ -146,11 +147,15 @@ def test_unreadable_norms_are_reported(body, reason, tmp_path, capsys):
     assert capsys.readouterr().out == f"-: {caught[0].message}\n"
 
 
-def test_a_function_of_another_opset():
+def test_functions_of_another_opset():
     function = """<domain: "other", opset_import: ["": 13]> Block (x) => (z)
-        { l = ReduceL2<axes=[-1]>(x) z = Div(x, l) }"""
-    with pytest.warns(UnreadableNormWarning, match="in Block.*other opsets"):
-        assert find_norms(model_with("y = other.Block(x)", function)) == []
+        { l = ReduceL2<axes=[-1]>(x) z = Div(x, l) }
+        <domain: "other", opset_import: ["": 21]> Inner (x) => (z) { z = LpNormalization(x) }
+        <domain: "other", opset_import: ["": 13, "other": 1]> Outer (x) => (z)
+        { z = other.Inner(x) }"""
+    with pytest.warns(UnreadableNormWarning, match="other opsets") as caught:
+        assert find_norms(model_with("h = other.Block(x) y = other.Outer(h)", function)) == []
+    assert [warning.message.subgraph for warning in caught] == ["Block", "Inner"]
 
 
 @pytest.mark.parametrize(

@@ -70,20 +70,36 @@ def _with_inner_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProt
             yield from _with_inner_nodes(graph.node)
 
 
-def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
-    """ONNX's inliner forgets attributes' defaults, so calls get them first, outermost first."""
-    model = copy.deepcopy(model)
-    pending = {(f.domain, f.name, f.overload): f for f in model.functions}
+def _called_by(functions: Iterable[onnx.FunctionProto]) -> set[tuple[str, str, str]]:
+    nodes = _with_inner_nodes(node for function in functions for node in function.node)
+    return {(node.domain, node.op_type, node.overload) for node in nodes}
+
+
+def _inlined(original: onnx.ModelProto) -> onnx.ModelProto:
+    """Only functions of other opsets than the model's stay, with those that they call."""
+    versions = {opset.domain: opset.version for opset in original.opset_import}
+    functions = {(f.domain, f.name, f.overload): f for f in original.functions}
+    pending = {
+        key: f
+        for key, f in functions.items()
+        if all(versions.setdefault(o.domain, o.version) == o.version for o in f.opset_import)
+    }
+    staying, model = functions.keys() - pending.keys(), copy.deepcopy(original)
+    while more := _called_by(functions[key] for key in staying) & functions.keys() - staying:
+        staying |= more
+    del model.functions[:]
+    model.functions.extend(pending.values())
+    # ONNX's inliner forgets attributes' defaults, so calls get them first, from the outside in.
     while pending:
-        inner = _with_inner_nodes(node for f in pending.values() for node in f.node)
-        called = {(node.domain, node.op_type, node.overload) for node in inner}
-        if not (outermost := {key: pending.pop(key) for key in pending.keys() - called}):
+        outermost = {key: pending.pop(key) for key in pending.keys() - _called_by(pending.values())}
+        if not outermost:
             raise ValueError("they call each other in a circle")
         for node in _with_inner_nodes(model.graph.node):
             if function := outermost.get((node.domain, node.op_type, node.overload)):
                 given = {attribute.name for attribute in node.attribute}
                 node.attribute.extend(a for a in function.attribute_proto if a.name not in given)
         model = onnx.inliner.inline_selected_functions(model, [key[:2] for key in outermost])
+    model.functions.extend(function for key, function in functions.items() if key in staying)
     return model
 
 
