@@ -59,7 +59,7 @@ def _measured(scope: Scope, total: onnx.NodeProto) -> list[str]:
 
     def under_a_mask(node: onnx.NodeProto) -> Sequence[str]:
         if node.op_type == "Pow":  # perhaps of an Abs
-            return node.input[:1]
+            return list(node.input[:1])
         is_mask = node.op_type in ("Mul", "Div", "Where") and not is_even(node)
         return _within_a_norm(scope, node) if is_mask else _same_values(node)
 
