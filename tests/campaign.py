@@ -99,11 +99,12 @@ def check_layouts(kernel, arrays, rng):
     def is_same(results):
         return [y.tobytes() for y in as_tuple(results)] == [y.tobytes() for y in expected]
 
+    others = [in_any_layout(x, rng) for x in arrays]
     if kernel.target == "numpy":
-        others = [LAYOUTS[rng.integers(len(LAYOUTS))](in_any_layout(x, rng)) for x in arrays]
+        others = [LAYOUTS[rng.integers(len(LAYOUTS))](x) for x in others]
+    if kernel.target == "numpy" and not any(x.ndim == 2 and np.isfortran(x) for x in others):
         assert is_same(kernel(*others)), "a layout changes the result"
-    else:  # the loops follow the layout, and with them the order of each sum
-        others = [in_any_layout(x, rng) for x in arrays]
+    else:  # the work follows the layout, and with it the order of each sum
         exact = evaluate(kernel.graph, arrays, kernel.graph.outputs)
         assert agrees(kernel.graph, arrays, as_tuple(kernel(*others)), exact), "a layout is misread"
     copies = list(map(np.array, arrays))
@@ -197,7 +198,7 @@ def torch_gradients(formula, arrays, cotangents):
     inputs = [double(x).requires_grad_() for x in arrays]
     outputs = formula(torch, *inputs)
     total = sum((y * double(seed)).sum() for y, seed in zip(outputs, cotangents, strict=True))
-    return [x.numpy() for x in torch.autograd.grad(total, inputs, materialize_grads=True)]
+    return [x.numpy(force=True) for x in torch.autograd.grad(total, inputs, materialize_grads=True)]
 
 
 def check_program(seed, target="numpy"):

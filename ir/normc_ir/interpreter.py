@@ -8,6 +8,7 @@ import numpy as np
 from normc_ir.core.arguments import argument, check_eps, size_of
 from normc_ir.core.errors import DTypeError, ShapeError, from_builtin
 from normc_ir.core.graph import Graph, walk
+from normc_ir.core.layout import in_c_order
 from normc_ir.core.node import Node
 from normc_ir.core.sizes import Shape, Size, resolve
 from normc_ir.core.types import Array
@@ -69,7 +70,7 @@ def bind_arguments(graph: Graph, values: Sequence[Any]) -> tuple[list[Array], di
     except (ValueError, TypeError) as error:
         raise from_builtin(error) from None
     _refuse_empty_axes(graph, sizes)
-    return arrays, sizes
+    return list(map(in_c_order, arrays)), sizes
 
 
 def concrete_params(node: Node, sizes: Sizes) -> dict[str, Any]:
@@ -83,8 +84,17 @@ def concrete_params(node: Node, sizes: Sizes) -> dict[str, Any]:
     return params
 
 
-def _widen(node: Node, value: Any) -> Array:
-    return np.asarray(value, np.float64 if node.dtype.is_float else np.bool_)
+def _real_type(arrays: Sequence[Array]) -> type:
+    """float64, or the widest that NumPy has if the squares of some input would not fit in that."""
+    sizes = (np.abs(x) for x in arrays if x.dtype == np.float64)
+    is_extreme = any(np.any((x > 1e100) & (x < np.inf) | (x < 1e-100) & (x > 0)) for x in sizes)
+    return np.longdouble if is_extreme else np.float64
+
+
+def _widen(node: Node, value: Any, real: type = np.float64) -> Array:
+    if not node.dtype.is_float:
+        return np.asarray(value, np.bool_)
+    return np.asarray(value, np.longdouble if np.result_type(value) == np.longdouble else real)
 
 
 def _evaluate_into(
@@ -116,9 +126,13 @@ def evaluate(
     arrays, sizes = bind_arguments(graph, arguments)
     accurate = recognized_nodes(graph)
     with np.errstate(all="ignore"):
-        values = {n: _widen(n, array) for n, array in zip(graph.inputs, arrays, strict=True)}
+        real = _real_type(arrays)
+        values = {n: _widen(n, array, real) for n, array in zip(graph.inputs, arrays, strict=True)}
         _evaluate_into(values, [accurate[node] for node in nodes], sizes, observer)
-    return [values[accurate[node]] for node in nodes]
+        return [
+            values[accurate[node]].astype(float if node.dtype.is_float else bool, copy=False)
+            for node in nodes
+        ]
 
 
 def interpret(graph: Graph, /, *arguments: Any, intermediates: bool = False) -> Any:

@@ -148,6 +148,15 @@ class Builder:
             return value
         return self._unique(attrs.evolve(value, may_fuse=False))
 
+    def without_eps(self, value: Value, depth: int = 3) -> Value:
+        """A root, a power or a reciprocal of a statistic, without the number that is added."""
+        if not (depth and value.axes and applies(value, ops.add, ops.sqrt, ops.power, ops.divide)):
+            return value
+        varying = [x for x in value.inputs if x.axes]
+        if applies(value, ops.add):
+            return value if varying[1:] else varying[0]
+        return self.with_inputs(value, [self.without_eps(x, depth - 1) for x in value.inputs])
+
     def is_large(self, axes: Axes) -> bool:
         return axes in self._large_spaces
 

@@ -17,7 +17,7 @@ from normc_ir.core.node import Family
 from normc_ir.ops.composites import center
 from normc_ir.passes.patterns import is_widening, literal
 
-SUMS = ops.sum_, ops.mean
+_SUMS, _EXTREMES = (ops.sum_, ops.mean), (ops.max_, ops.min_)
 _PRODUCTS = ops.multiply, ops.divide, ops.square
 _RELATIVE = ops.sqrt, ops.log, ops.power  # which feel an error in proportion to their operand
 _MOST = 8  # offsets of one value, or factors of one offset; this keeps long chains linear
@@ -54,11 +54,9 @@ class Cancellation:
             op, inputs = placed.node.op, placed.inputs
             if op in ops.ABSORBING or not self._derived.isdisjoint(inputs):
                 self._derived.add(placed)
-            if (
-                not (op.exact or is_widening(placed.node))
-                or op is ops.retype
-                or not self._rounded.isdisjoint(inputs)
-            ):
+            rounds = op is ops.retype or not (op.exact or is_widening(placed.node))
+            # A maximum is one of its operand's own elements, so it leaves no error among them.
+            if op not in _EXTREMES and (rounds or not self._rounded.isdisjoint(inputs)):
                 self._rounded.add(placed)
             offsets = list(dict.fromkeys(self._follow(placed, placed in accurate)))
             if offsets[_MOST:] or any(offset.factors[_MOST:] for offset in offsets):
@@ -84,12 +82,12 @@ class Cancellation:
             return [own] if node.inputs[0].dtype.holds(node.dtype) else []
         if op is center or (is_accurate and op is ops.subtract):
             return each[0]
-        if op in SUMS:
+        if op in _SUMS:
             is_scaled = {x: any(divides for _, divides in x.factors) for x in given if x.site}
             self._test([x for x in is_scaled if is_scaled[x]])
             kept = (x._replace(summed=(*x.summed, placed)) for x in is_scaled if not is_scaled[x])
             return [own, *kept]
-        if op in (ops.max_, ops.min_):
+        if op in _EXTREMES:
             return [own, *(offset for offset in given if offset.site)]
         if op in (ops.add, ops.subtract):
             return self._add(placed, given)
@@ -106,7 +104,6 @@ class Cancellation:
     def _add(self, placed: Placed, given: list[Offset]) -> list[Offset]:
         if any(literal(x) is not None for x in placed.node.inputs):
             return given
-        # A maximum has no error, and so none to leave behind.
         fresh = [
             offset
             for x in placed.inputs

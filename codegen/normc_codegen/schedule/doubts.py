@@ -54,6 +54,11 @@ def _temporaries(value: Value) -> set[Storage]:
     return {x.view.storage for x in walk([value]) if isinstance(x, Load) and reads_temporary(x)}
 
 
+def _rounded_extremes(passes: Sequence[Pass]) -> set[Storage]:
+    totals = (write for pass_ in passes for write in pass_.accumulations)
+    return {w.view.storage for w in totals if not is_sum(w.value) and w.value.inputs[0].inputs}
+
+
 @attrs.frozen
 class Doubter:
     build: Builder
@@ -66,23 +71,31 @@ class Doubter:
         # A later pass cannot make up for the rounding of these.
         exacting: set[Storage] = set().union(*needs.values())
         unwritten, delicate, done = set[Storage](), set[Storage](), []
-        watcher = Watcher(passes, self.work)
+        watcher, extremes = Watcher(passes, self.work), _rounded_extremes(passes)
         for pass_ in reversed(passes):
             written = {write.view.storage for write in pass_.writes}
             unwritten |= written | ({pass_.settling.pivot} if pass_.settling else set())
             values = set(pass_.values)
-            own = [probe for probe in probes if probe.site in values]
-            if pass_.is_matmul:
-                done.append(pass_)
-            elif written & exacting or any(needs[probe] & unwritten for probe in own):
-                exacting |= {view.storage for view in pass_.loads}
-                done.append(attrs.evolve(pass_, writes=self.careful(pass_), is_wide=True))
+            own = [probe.offset for probe in probes if probe.site in values]
+            is_early = any(needs[probe] & unwritten for probe in probes if probe.site in values)
+            if pass_.is_matmul or written & exacting or is_early:
+                exacting |= set() if pass_.is_matmul else {view.storage for view in pass_.loads}
+                done.append(self.widened(pass_))
+                disturbs = written & extremes
             else:
                 watches = self.watches(watcher, pass_, delicate)
                 delicate |= delicate_in(watches)
-                watches += [Watch(probe.offset, high=MOST_CANCELLED) for probe in own]
-                done.append(self.doubting(pass_, watches, delicate & written))
+                done.append(self.doubting(pass_, watches, own, delicate & written))
+                large = (x for x in watches if x.value.axes in pass_.spaces)
+                disturbs = delicate_in(large) & extremes
+            if disturbs:  # z - min(z) must be 0 somewhere, so every pass must round z alike
+                return tuple(map(self.widened, passes))
         return tuple(reversed(done))
+
+    def widened(self, pass_: Pass) -> Pass:
+        if pass_.is_matmul:
+            return pass_
+        return attrs.evolve(pass_, writes=self.careful(pass_), is_wide=True)
 
     def watches(self, watcher: Watcher, pass_: Pass, delicate: set[Storage]) -> list[Watch]:
         """In float64 only rescaling can help, and that goes by the statistics."""
@@ -91,12 +104,16 @@ class Doubter:
             return []
         return watcher.watches(pass_, delicate, only_small=not has_careful_form)
 
-    def doubting(self, pass_: Pass, watches: list[Watch], delicate: set[Storage]) -> Pass:
+    def doubting(
+        self, pass_: Pass, watches: list[Watch], offsets: list[Value], delicate: set[Storage]
+    ) -> Pass:
         absorbs = any(map(_absorbs, pass_.values))
         has_sums = any(is_sum(write.value) for write in pass_.accumulations)
-        if not (watches or (has_sums and (self.work != f64 or absorbs or self.has_rescue))):
+        if not (
+            watches or offsets or (has_sums and (self.work != f64 or absorbs or self.has_rescue))
+        ):
             return attrs.evolve(pass_, writes=self.rewritten(pass_.writes, self.plain))
-        verdicts = self.verdicts(pass_, watches)
+        verdicts = self.verdicts(pass_, watches, offsets)
         quick = self.rewrite([*(write.value for write in pass_.writes), *verdicts], self.plain)
         return attrs.evolve(
             pass_,
@@ -108,7 +125,7 @@ class Doubter:
             ),
         )
 
-    def verdicts(self, pass_: Pass, watches: list[Watch]) -> list[Value]:
+    def verdicts(self, pass_: Pass, watches: list[Watch], offsets: list[Value]) -> list[Value]:
         """As few bools as can be. What goes into a row's statistics speaks for the whole row."""
         leaving = {write.value for write in pass_.accumulations}
         reductions = [x for x in pass_.values if isinstance(x, Reduction) and x not in leaving]
@@ -117,6 +134,7 @@ class Doubter:
         for watch in watches:
             is_late = watch.value.axes in pass_.spaces and watch.value not in reduced
             tests += self.tests(watch, () if is_late else among(watch.value.axes, crossed))
+        tests += (self.is_modest(x, among(x.axes, crossed)) for x in offsets)
         groups: dict[Axes, list[Value]] = {axes: [] for axes in maximal([x.axes for x in tests])}
         small = [x.axes for x in tests if x.axes not in pass_.spaces]
         groups = {axes: [] for axes in maximal(small)} | groups
@@ -126,6 +144,16 @@ class Doubter:
             )
         both = functools.partial(self.build.apply, ops.logical_and, is_bool=True)
         return [functools.reduce(both, group) for group in groups.values()]
+
+    def is_modest(self, offset: Value, over: Axes) -> Value:
+        """NaN counts as modest, since it is what a row of zeros has."""
+        build = self.build
+        size = build.apply(ops.abs_, offset)
+        is_large = build.apply(ops.less, build.literal(MOST_CANCELLED), size, is_bool=True)
+        if over:
+            count = build.total(Merge.max, over, build.indicator(is_large))
+            return build.apply(ops.equal, count, build.literal(0.0), is_bool=True)
+        return build.apply(ops.logical_not, is_large, is_bool=True)
 
     def tests(self, watch: Watch, over: Axes) -> list[Value]:
         build, (x, low, high, is_signed) = self.build, watch

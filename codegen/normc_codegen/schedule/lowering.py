@@ -310,7 +310,7 @@ class _Lowering:
             placed, divides = pending.pop()
             placed, value = self.source[placed], self.values[placed]
             if not build.is_large(union(value.axes, *(x.value.axes for x in factors))):
-                factors.append(Factor(value, divides))
+                factors.append(Factor(build.without_eps(value), divides))
             elif placed.node.op in _PRODUCTS and not placed.reloaded:
                 first, second = placed.inputs
                 pending += (first, divides), (second, divides != (placed.node.op in _QUOTIENTS))

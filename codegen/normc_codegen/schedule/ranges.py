@@ -173,8 +173,10 @@ class _Analysis:
             case Literal(number=number):
                 size = math.log2(abs(number)) if 0 < abs(number) < math.inf else -math.inf
                 return _Range(size, size, not number >= 0, math.isfinite(number))
-            case Count() | Indicator():
-                return _Range(40 * isinstance(value, Count), is_signed=False)
+            case Count():  # if it is 0, there is nothing to be right about
+                return _Range(40, 0, is_signed=False)
+            case Indicator():
+                return _Range(0, is_signed=False)
             case Load():
                 top: float = 16 if value.dtype == f16 else _LIMIT * (8 if value.dtype == f64 else 1)
                 is_rounded = top > self.limit or reads_temporary(value)

@@ -5,13 +5,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from normc_codegen.schedule.cancellation import Cancellation
+from normc_codegen.schedule.doubts import MOST_CANCELLED
+from normc_codegen.schedule.placement import place
 from normc_ir import ops
-from normc_ir.core.graph import Graph
+from normc_ir.core.graph import Graph, walk
 from normc_ir.core.node import Family, Node
 from normc_ir.core.types import Array, DType, f16, f64
-from normc_ir.interpreter import evaluate
+from normc_ir.interpreter import Observer, evaluate
 from normc_ir.ops.composites import center
 from normc_ir.passes.patterns import behind_views
+from normc_ir.passes.simplify import recognized_nodes
 
 _TRIALS = 40
 _UNITS = 8  # of rounding error that each op of a kernel may make
@@ -116,36 +120,82 @@ class _Rounding:
         return size * (_UNITS * 2.0**-self.work.precision)
 
 
+def _sites_of_cancellation(graph: Graph) -> set[Node]:
+    results = place(graph)
+    return {placed.node for placed in Cancellation(walk(results), results).sites}
+
+
+class _Estimate:
+    """Runs a graph with and without disturbances, and keeps each output's largest change."""
+
+    def __init__(self, graph: Graph, arrays: list[Array], work: DType) -> None:
+        recognized = recognized_nodes(graph)
+        self.graph = Graph(graph.name, graph.inputs, [recognized[y] for y in graph.outputs])
+        self.arrays, self.work = arrays, work
+        self.sites = set() if work == f64 else _sites_of_cancellation(self.graph)
+        self.gaps: list[Array] = []
+        self.undisturbed: dict[Node, Array] = {}
+        self.exact = self.run(self.record)
+        # Regrouped, an undefined derivative may meet a zero that absorbs it.
+        absorbs = any(node.op in ops.ABSORBING for node in graph.nodes)
+        self.spreads = [np.where(absorbs & ~np.isfinite(y), np.inf, 0) for y in self.exact]
+
+    def run(self, observer: Observer) -> list[Array]:
+        return evaluate(self.graph, self.arrays, self.graph.outputs, observer)
+
+    def record(self, node: Node, operands: list[Array], value: Array) -> Array:
+        if _is_comparison(node):
+            self.gaps.append(operands[0] - operands[1])
+        if node in self.sites:
+            self.undisturbed[node] = value
+        return value
+
+    def without_cancellation(self, node: Node, operands: list[Array], value: Array) -> Array:
+        """A site keeps the rounding of a modest offset, and that of any offset in float64."""
+        if (exact := self.undisturbed.get(node)) is None or not exact.size:
+            return value
+        usual = np.median(np.abs(np.atleast_1d(exact)), -1, keepdims=bool(exact.ndim))
+        modest = 2 * MOST_CANCELLED * (np.abs(exact) + usual) * 2.0**-self.work.precision
+        most = _UNITS * (modest + np.abs(operands[0]) * 2.0**-f64.precision)
+        return np.where(np.isfinite(most), np.clip(value, exact - most, exact + most), value)
+
+    def explain(self, disturb: Observer) -> None:
+        results = self.run(lambda *step: self.without_cancellation(*step[:2], disturb(*step)))
+        for spread, y, exact in zip(self.spreads, results, self.exact, strict=True):
+            np.maximum(spread, 2 * distance(y, exact), out=spread)
+
+    def explain_within_contract(self, disturb: Observer) -> None:
+        """For what may cost a tiny output its digits, but must not break the contract."""
+        for spread, y, exact in zip(self.spreads, self.run(disturb), self.exact, strict=True):
+            most = tolerance(np.zeros(()), self.work)
+            np.maximum(spread, np.minimum(2 * distance(y, exact), most), out=spread)
+
+
 def conditioning(
     graph: Graph, arrays: list[Array], seed: int, work: DType
 ) -> Iterator[list[Array]]:
-    """How far rounding inside the graph can move each output, in ever more thorough estimates."""
-    gaps = []
+    """How far rounding inside the graph can move each output, in ever more thorough estimates.
 
-    def record(node: Node, operands: list[Array], value: Array) -> Array:
-        if _is_comparison(node):
-            gaps.append(operands[0] - operands[1])
-        return value
-
-    exact = evaluate(graph, arrays, graph.outputs, record)
-    rng = np.random.default_rng(seed)
+    Underflow is no excuse for leaving the contract, nor is a statistic that cancels in float32.
+    """
 
     def round_to_work(node: Node, operands: list[Array], value: Array) -> Array:
         """Real rounding can make numbers equal, which random noise never does."""
-        fraction, exponent = np.frexp(value.astype(np.float64))
-        return (
-            np.ldexp(fraction.astype(work.dtype), exponent, dtype=np.float64)
-            if node.dtype.is_float
-            else value
-        )
+        if not node.dtype.is_float:
+            return value
+        fraction, exponent = np.frexp(value)
+        return np.ldexp(fraction.astype(work.dtype), exponent, dtype=value.dtype)
 
-    rounded = evaluate(graph, arrays, graph.outputs, round_to_work)
-    spreads = [np.array(2 * distance(*pair)) for pair in zip(rounded, exact, strict=True)]
+    def underflow(node: Node, operands: list[Array], value: Array) -> Array:
+        is_tiny = node.dtype.is_float and np.abs(value) < np.finfo(work.dtype).tiny
+        return np.where(is_tiny, np.zeros_like(value), value)
+
+    estimate, rng = _Estimate(graph, arrays, work), np.random.default_rng(seed)
+    estimate.explain(round_to_work)
+    estimate.explain_within_contract(underflow)
     for trial in range(_TRIALS):
-        disturbed = evaluate(
-            graph, arrays, graph.outputs, _Rounding(work, rng, trial % 2 == 1, iter(gaps))
-        )
-        for spread, value, reference in zip(spreads, disturbed, exact, strict=True):
-            np.maximum(spread, 2 * distance(value, reference), out=spread)
+        estimate.explain(_Rounding(work, rng, trial % 2 == 1, iter(estimate.gaps)))
+        if estimate.sites and trial < _TRIALS // 4:
+            estimate.explain_within_contract(_Rounding(work, rng, True, iter(estimate.gaps)))
         if trial == 1 or (trial + 1) % 10 == 0:
-            yield spreads
+            yield estimate.spreads

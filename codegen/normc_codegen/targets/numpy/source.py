@@ -155,7 +155,8 @@ def fitted(lines: Iterable[str]) -> list[str]:
             assert match
             head, text, colon = match.groups("")
             called = re.fullmatch(r"([\w.]*)\((.*)\)", text) if not _split(text, " ")[1:] else None
-            head, text = (head + called[1], called[2]) if called else (head, text)
+            if called and len(head + called[1]) < room:
+                head, text = head + called[1], called[2]
             result += indent([f"{head}(", *indent(_broken(text, room - 4)), f"){colon}"], levels)
         depth += opened
     return result

@@ -53,7 +53,8 @@ def settle(
         drift /= seen or 1
         variance[...] = variance_from(drift, variance / (seen or 1))
         nearest = (pivot + drift).astype(dtype)
-        moves = is_far(drift, variance / 2) & (nearest != pivot)  # BLAS needs a margin
+        far = is_far(drift, variance / 2)  # BLAS needs a margin
+        moves = far & (nearest != pivot) & np.isfinite(nearest)
         if number == ROUNDS - 1 or (number and not moves.any()):
             break
         np.copyto(pivot, nearest, where=moves)
