@@ -7,7 +7,7 @@ alone, and a result that the quick form is sure of is never replaced.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -50,8 +50,8 @@ def _absorbs(value: Value) -> bool:
     return applies(value, *ops.ABSORBING) or (isinstance(value, Total) and value.absorbs)
 
 
-def _temporaries(value: Value) -> set[Storage]:
-    return {x.view.storage for x in walk([value]) if isinstance(x, Load) and reads_temporary(x)}
+def _temporaries(values: Iterable[Value]) -> set[Storage]:
+    return {x.view.storage for x in walk(values) if isinstance(x, Load) and reads_temporary(x)}
 
 
 def _rounded_extremes(passes: Sequence[Pass]) -> set[Storage]:
@@ -67,7 +67,7 @@ class Doubter:
     has_rescue: bool  # whether a doubt in float64 can lead to a plan that rescales
 
     def passes(self, passes: Sequence[Pass], probes: Sequence[Probe]) -> tuple[Pass, ...]:
-        needs = {probe: _temporaries(probe.offset) for probe in probes}
+        needs = {probe: _temporaries(probe) for probe in probes}
         # A later pass cannot make up for the rounding of these.
         exacting: set[Storage] = set().union(*needs.values())
         unwritten, delicate, done = set[Storage](), set[Storage](), []

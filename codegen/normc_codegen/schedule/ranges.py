@@ -115,9 +115,10 @@ class _Analysis:
         self.large = {space for space in pass_.spaces if space}
         self.ranges: dict[Value, _Range] = {}
         self.watches: dict[Value, Watch] = {}
-        # A target tests the totals that leave a block.
+        # A target tests the totals that leave a block, but that cannot tell which stores to redo.
         self.accumulated = {write.value for write in pass_.accumulations}
         sums = [x for x in pass_.values if is_sum(x) or isinstance(x, Moments)]
+        self.sums = sums = [x for x in sums if not (pass_.stores and x in self.accumulated)]
         self.vouched = _vouched_for(sums, pass_.values) | set(sums)
         self.squared = {a for a, *others in map(factors_summed, sums) if others == [a]}
         for value in pass_.values:
@@ -128,7 +129,7 @@ class _Analysis:
         for write in pass_.writes:
             storage, found = write.view.storage, self.ranges[write.value]
             value = write.value.inputs[0] if write.accumulates else write.value
-            if write.value in self.vouched and write.accumulates:
+            if write.accumulates and is_sum(write.value):
                 continue
             if found.is_spoiled or (storage.type.dtype == f64 and self.may_overflow(found)):
                 self.watch(value, self.limit)
@@ -164,7 +165,10 @@ class _Analysis:
             watch = watch._replace(low=_power_of_ten(bottom))
         self.watches[x] = watch
         top = min(found.top, top, self.limit)
-        self.ranges[x] = _Range(top, max(found.bottom, bottom), found.is_signed)
+        may_underflow = found.may_underflow and bottom == -math.inf
+        self.ranges[x] = _Range(
+            top, max(found.bottom, bottom), found.is_signed, True, may_underflow
+        )
         return self.ranges[x]
 
     def range_of(self, value: Value) -> _Range:
@@ -187,7 +191,7 @@ class _Analysis:
             case Statistic(moment=moment):
                 top = self.limit / 2 if moment is Moment.drift else self.limit
                 return _Range(top, is_signed=moment is not Moment.variance, may_underflow=True)
-            case Reduction() if value in self.vouched:
+            case Reduction() if is_sum(value) or isinstance(value, Moments):
                 is_signed = (
                     any(x.is_signed for x in operands) and value.inputs[1:] != value.inputs[:1]
                 )
@@ -254,6 +258,11 @@ class _Analysis:
             b = _Range(min(-b.bottom, self.limit + 21), -b.top, b.is_signed, is_finite)
             is_unsafe = self.is_unsafe(a)
         else:
+            if value.axes not in self.large:
+                for lost, factor in (first, second), (second, first):
+                    if reads_temporary(lost) and isinstance(factor, Load):  # it would magnify that
+                        self.watch(factor, _FACTOR * self.scale)
+                a, b = self.ranges[first], self.ranges[second]
             is_unsafe = self.is_unsafe(a) or self.is_unsafe(b)
         top, bottom = min(a.top + b.top, 4 * self.limit), a.bottom + b.bottom
         is_finite = a.is_finite and b.is_finite
@@ -298,10 +307,10 @@ class _Analysis:
         for x in numbers:
             if is_tied or (self.ranges[x].is_spoiled and not passes_faults):
                 self.watch(x, self.limit)
-        if value.is_bool or applies(value, ops.sign):
+        if self.scale == 1 and (value.is_bool or applies(value, ops.sign)):
             tiny = [x for x in numbers if self.ranges[x].may_underflow]
-            if tiny and all(self.ranges[x].bottom == -math.inf for x in numbers):
-                self.watch(tiny[0], bottom=-_TERM * self.scale)
+            if tiny and all(self.ranges[x].bottom < -_TERM for x in numbers):
+                self.watch(tiny[0], bottom=-_TERM)
         found = [self.ranges[x] for x in numbers]
         is_finite, is_spoiled = all(x.is_finite for x in found), any(x.is_spoiled for x in found)
         if value.is_bool or applies(value, ops.sign, ops.tanh):
@@ -329,8 +338,9 @@ class _Analysis:
     @property
     def needed(self) -> list[Watch]:
         """Without those that ask only what another one shows."""
-        sums = filter(is_sum, self.accumulated)
-        implied = _vouched_for([*self.watches, *sums], self.pass_.values)
+        implied = _vouched_for(
+            [*self.watches, *self.accumulated.intersection(self.sums)], self.pass_.values
+        )
         return [
             watch
             for value, watch in self.watches.items()

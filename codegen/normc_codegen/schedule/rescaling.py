@@ -112,6 +112,7 @@ class _Rescaler:
 
     def normalized(self, x: _Scaled, over: Axes) -> _Scaled:
         peak = self.build.total(Merge.max, over, self.apply(ops.abs_, x.digits))
+        peak = self.apply(ops.where, self.apply(ops.equal, peak, 0), 1, peak)
         bits = self.apply(ops.divide, self.apply(ops.log, peak), math.log(2))
         distance = self.apply(ops.abs_, bits)
         is_extreme = self.apply(

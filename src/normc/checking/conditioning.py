@@ -121,8 +121,12 @@ class _Rounding:
 
 
 def _sites_of_cancellation(graph: Graph) -> set[Node]:
-    results = place(graph)
-    return {placed.node for placed in Cancellation(walk(results), results).sites}
+    """A matrix product is not redone, so its rounding stays an excuse."""
+    results, after_matmul = place(graph), set[Node]()
+    for node in graph.nodes:
+        if node.op.family is Family.MATMUL or not after_matmul.isdisjoint(node.inputs):
+            after_matmul.add(node)
+    return {placed.node for placed in Cancellation(walk(results), results).sites} - after_matmul
 
 
 class _Estimate:
@@ -134,7 +138,7 @@ class _Estimate:
         self.arrays, self.work = arrays, work
         self.sites = set() if work == f64 else _sites_of_cancellation(self.graph)
         self.gaps: list[Array] = []
-        self.undisturbed: dict[Node, Array] = {}
+        self.undisturbed: dict[Node, list[Array]] = {}  # a site's value, then its operands
         self.exact = self.run(self.record)
         # Regrouped, an undefined derivative may meet a zero that absorbs it.
         absorbs = any(node.op in ops.ABSORBING for node in graph.nodes)
@@ -147,20 +151,27 @@ class _Estimate:
         if _is_comparison(node):
             self.gaps.append(operands[0] - operands[1])
         if node in self.sites:
-            self.undisturbed[node] = value
+            self.undisturbed[node] = [value, *operands]
         return value
 
     def without_cancellation(self, node: Node, operands: list[Array], value: Array) -> Array:
         """A site keeps the rounding of a modest offset, and that of any offset in float64."""
-        if (exact := self.undisturbed.get(node)) is None or not exact.size:
+        if node not in self.sites or not value.size:
             return value
+        exact, *terms = self.undisturbed[node]
         usual = np.median(np.abs(np.atleast_1d(exact)), -1, keepdims=bool(exact.ndim))
         modest = 2 * MOST_CANCELLED * (np.abs(exact) + usual) * 2.0**-self.work.precision
         most = _UNITS * (modest + np.abs(operands[0]) * 2.0**-f64.precision)
-        return np.where(np.isfinite(most), np.clip(value, exact - most, exact + most), value)
+        # A sum whose own terms cancel has more than a rounding's error, and keeps it.
+        rounding = 8 * _UNITS * 2.0**-self.work.precision * (np.abs(terms[0]) + np.abs(terms[1]))
+        is_cured = np.isfinite(most) & (np.abs(value - exact) <= rounding)
+        return np.where(is_cured, np.clip(value, exact - most, exact + most), value)
 
     def explain(self, disturb: Observer) -> None:
-        results = self.run(lambda *step: self.without_cancellation(*step[:2], disturb(*step)))
+        def observe(node: Node, operands: list[Array], value: Array) -> Array:
+            return self.without_cancellation(node, operands, disturb(node, operands, value))
+
+        results = self.run(observe)
         for spread, y, exact in zip(self.spreads, results, self.exact, strict=True):
             np.maximum(spread, 2 * distance(y, exact), out=spread)
 
@@ -184,18 +195,25 @@ def conditioning(
         if not node.dtype.is_float:
             return value
         fraction, exponent = np.frexp(value)
-        return np.ldexp(fraction.astype(work.dtype), exponent, dtype=value.dtype)
+        return np.asarray(np.ldexp(fraction.astype(work.dtype), exponent, dtype=value.dtype))
 
     def underflow(node: Node, operands: list[Array], value: Array) -> Array:
         is_tiny = node.dtype.is_float and np.abs(value) < np.finfo(work.dtype).tiny
         return np.where(is_tiny, np.zeros_like(value), value)
 
+    def cancel(node: Node, operands: list[Array], value: Array) -> Array:
+        if node not in estimate.sites:
+            return value
+        noise = rng.choice([-1, 1], value.shape) * _UNITS * 2.0**-work.precision
+        return np.asarray(value + noise * operands[0])
+
     estimate, rng = _Estimate(graph, arrays, work), np.random.default_rng(seed)
     estimate.explain(round_to_work)
     estimate.explain_within_contract(underflow)
+    if estimate.sites:
+        for _ in range(4):
+            estimate.explain_within_contract(cancel)
     for trial in range(_TRIALS):
         estimate.explain(_Rounding(work, rng, trial % 2 == 1, iter(estimate.gaps)))
-        if estimate.sites and trial < _TRIALS // 4:
-            estimate.explain_within_contract(_Rounding(work, rng, True, iter(estimate.gaps)))
         if trial == 1 or (trial + 1) % 10 == 0:
             yield estimate.spreads
