@@ -225,13 +225,3 @@ def test_a_shared_kernel_keeps_numbers_beyond_float32(target):
     for c in 0.1, 0.2, 0.3, 1e-60, 1e60:
         x = np.float32([c**0.5])
         np.testing.assert_allclose(jitted(x, c), 0.5**0.5, 1e-6)
-
-
-def test_a_shape_in_steady_use_gets_its_own_kernel():
-    jitted = nc.jit(softmax)
-    for length in 5, 6, 7:
-        shared, _ = jitted.resolve((x := normal(2, length),), {})
-    for _ in range(1000):
-        jitted(x)
-    own, _ = jitted.resolve((x,), {})
-    assert [isinstance(k.graph.inputs[0].shape[-1], int) for k in (shared, own)] == [False, True]

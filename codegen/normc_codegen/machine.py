@@ -27,6 +27,7 @@ RUN = 4096  # the most terms that a vectorized float32 sum takes, before its rou
 # Of one array. Each NumPy call costs about a microsecond, which outweighs a smaller, faster cache.
 BLOCK_BYTES = 3 * 2**19
 ALL_BLOCKS_BYTES = 3 * 2**20  # of all a block's arrays; a redo in float64 takes twice this
+TYPICAL_ARRAYS = 3  # in a block
 SHORT_ROW = 256  # up to here one matrix product beats a dot product per row
 TINY_ROW = 32  # below this, any sum along rows is slower than one down the columns
 UNBUFFERED_ROW = 384  # from here NumPy broadcasts faster in place than through its buffer
@@ -36,7 +37,7 @@ TURNED_ROW = 48  # up to here a maximum is faster on a transposed copy
 # Loops
 
 # Two registers of AVX-512, so that a sum does not wait for its own last addition. Other processors
-# get half of this.
+# get half of this, except in a sum.
 WIDEST_VECTOR_BYTES = 128
 NARROWEST = 4  # lanes in a vector
 SHORT_VECTOR_BYTES = 32  # for a call whose symbolic last axis fits in this, as float32

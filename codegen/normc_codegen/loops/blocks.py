@@ -1,5 +1,6 @@
 """Cut a pass into blocks. They depend on the sizes alone, so that threads change no bit."""
 
+import itertools
 from collections.abc import Sequence
 
 import attrs
@@ -20,7 +21,7 @@ from normc_codegen.loops.expressions import (
 )
 from normc_codegen.loops.nests import Span
 from normc_codegen.loops.statements import Let, Statement
-from normc_codegen.schedule.axes import Axes, Axis, among, estimate, volume
+from normc_codegen.schedule.axes import Axes, Axis, estimate, volume, without
 from normc_codegen.schedule.plan import Pass
 from normc_codegen.schedule.variance import sample_extent
 from normc_ir.core.sizes import Dim, Size
@@ -106,24 +107,38 @@ def _most_parts(elements: Expr, totals: Sequence[Dim]) -> Expr:
     return maximum(maximum(2 * pairs, minimum(terms // 8, 2)), 1)
 
 
-def cut_into_blocks(pass_: Pass, symbols: Symbols) -> Grid:
-    space = max(pass_.spaces, key=lambda space: estimate(volume(space)))
-    elements = length(volume(space))
+def _wanted(elements: Expr) -> Expr:
+    """How many blocks suit this much work: an even number, which two threads share best."""
     size = minimum(
         maximum(elements // machine.BLOCKS, machine.SMALLEST_BLOCK), machine.LARGEST_BLOCK
     )
-    # An even number, which two threads share best.
     pairs = maximum(elements // (2 * size), minimum(elements // machine.SHARED_FROM, 1))
-    wanted = length(symbols.define("wanted", maximum(2 * pairs, 1)))
-    shared = {
-        axis
+    return maximum(2 * pairs, 1)
+
+
+def _batch_axes(pass_: Pass) -> Axes:
+    """The leading cut axes that tell long rows apart, if the pass sums along such rows."""
+    totals = [
+        write.view.axes
         for write in pass_.accumulations
-        for axis in among(pass_.cut, write.space)
-        if axis not in write.view.axes
-    }
-    parts = _most_parts(elements, [volume(write.view.axes) for write in pass_.accumulations])
-    grid = Grid({}, {})
-    for axis in pass_.cut:
+        if write.view.axes[:1] == pass_.cut[:1] and without(pass_.cut, write.view.axes)
+    ]
+    kept = itertools.takewhile(lambda axis: all(axis in axes for axes in totals), pass_.cut)
+    return tuple(kept) if totals else ()
+
+
+def _cut(grid: Grid, pass_: Pass, axes: Axes, batch: Axes, symbols: Symbols) -> None:
+    """Add `axes` to the grid, as if the `batch` axes did not exist."""
+    space = max(pass_.spaces, key=lambda space: estimate(volume(space)))
+    elements = length(volume(without(space, batch)))
+    totals = [w for w in pass_.accumulations if not without(batch, w.view.axes)]
+    shared = {axis for write in totals for axis in without(write.space, write.view.axes)}
+    parts = _most_parts(elements, [volume(without(w.view.axes, batch)) for w in totals])
+    wanted = (
+        maximum(divided_up(_wanted(elements), grid.size), 1) if grid.counts else _wanted(elements)
+    )
+    wanted = length(symbols.define("wanted", wanted))
+    for axis in axes:
         granule = machine.STRIP if axis is space[-1] else 1
         pieces = minimum(wanted, parts) if axis in shared else wanted
         pieces = length(symbols.define("pieces", pieces))
@@ -132,7 +147,15 @@ def cut_into_blocks(pass_: Pass, symbols: Symbols) -> Grid:
         count = maximum(divided_up(length(axis.size), length(grid.steps[axis])), 1)
         grid.counts[axis] = symbols.define("blocks", count)
         count = length(grid.counts[axis])
-        if axis is not pass_.cut[-1]:
+        if axis is not axes[-1]:
             wanted = length(symbols.define("wanted", maximum(divided_up(wanted, count), 1)))
             parts = maximum(parts // count, 1) if axis in shared else parts
-    return grid
+
+
+def cut_into_blocks(pass_: Pass, symbols: Symbols) -> Grid:
+    """A long row is cut the same way in any batch, so that its sums keep their order."""
+    grid, batch = Grid({}, {}), _batch_axes(pass_)
+    _cut(grid, pass_, without(pass_.cut, batch), batch, symbols)
+    if batch:
+        _cut(grid, pass_, batch, (), symbols)
+    return Grid(*({axis: x[axis] for axis in pass_.cut} for x in (grid.counts, grid.steps)))

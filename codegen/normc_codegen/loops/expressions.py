@@ -183,6 +183,9 @@ class Element(Expr):
     live: Expr | None = None
 
 
+FALSE, TRUE = Const(Type.bool, 1, False), Const(Type.bool, 1, True)
+
+
 def whole(value: int) -> Const:
     return Const(Type.i64, 1, value)
 

@@ -8,8 +8,8 @@ import attrs
 from normc_codegen.loops.attempts import Work
 from normc_codegen.loops.blocks import Grid, Symbols, cut_into_blocks
 from normc_codegen.loops.expressions import (
+    TRUE,
     Buffer,
-    Const,
     Expr,
     Type,
     equal,
@@ -159,7 +159,7 @@ class _Lowering:
             end_round(scope, statistics, count, again),
         )
         rounds = For((If(round_, (number < 2) | again.at()),), number, whole(0), whole(ROUNDS))
-        start = Store(again.at(), Const(Type.bool, 1, True))
+        start = Store(again.at(), TRUE)
         return [fill(scope, statistics.pivot, 0.0), Allocate(again), start, rounds]
 
 

@@ -8,6 +8,7 @@ import attrs
 
 from normc_codegen import machine
 from normc_codegen.loops.expressions import (
+    TRUE,
     Buffer,
     Const,
     Expr,
@@ -65,12 +66,13 @@ class Block:
     fused: Set[Value]
     names: Mapping[Value, str]
     verdicts: Sequence[Place] = ()  # of an earlier attempt, whose sure results must stay
+    tallies: Mapping[View, Buffer] = attrs.Factory(dict)  # accumulators that take a view's stores
 
 
-def sure_at(scope: Scope, verdicts: Iterable[Place]) -> Expr:
+def _sure_at(scope: Scope, verdicts: Iterable[Place]) -> Expr:
     """Whether all the verdicts hold at the place where the loops stand."""
     found: list[Expr] = list(map(scope.at, verdicts))
-    return functools.reduce(operator.and_, found) if found else Const(Type.bool, 1, True)
+    return functools.reduce(operator.and_, found) if found else TRUE
 
 
 class BlockWriter:
@@ -106,7 +108,7 @@ class BlockWriter:
             work, verdicts = self.rows(inside, depth + 1), self.block.verdicts
             is_by_row = verdicts and not any(inside.unbound(x.axes) for x in verdicts)
             if is_by_row and kind is Kind.ROWS and not staging.pass_.accumulations:
-                work, kind = [If(tuple(work), ~sure_at(inside, verdicts))], Kind.PLAIN
+                work, kind = [If(tuple(work), ~_sure_at(inside, verdicts))], Kind.PLAIN
             body.append(inside.loop(axis, work, kind))
         return body
 
@@ -168,7 +170,10 @@ class _SweepWriter:
         for reduction in self.stage.reductions:
             self.reduce(reduction)
         for write in self.stage.writes:
-            if not write.accumulates:
+            if tally := writer.block.tallies.get(write.view):
+                merge = Merge.max if write.value.is_bool else Merge.sum
+                nest.after[-1].append(Accumulate(tally.at(), merge, self.computed[write.value]))
+            elif not write.accumulates:
                 self.store(writer.block.places[write.view], self.computed[write.value])
         return [*self.before, nest.sweep(), *self.after]
 
@@ -176,7 +181,7 @@ class _SweepWriter:
         if verdicts := self.writer.block.verdicts:
             own = (x for x in verdicts if not without(x.axes, place.axes))
             earlier = self.nest.at(place).to(value.type)
-            value = where(sure_at(self.nest.scope, own), earlier, value)
+            value = where(_sure_at(self.nest.scope, own), earlier, value)
         self.nest.store(place, value)
 
     def axes(self, axes: Axes) -> Axes:

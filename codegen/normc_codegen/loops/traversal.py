@@ -13,6 +13,7 @@ from normc_codegen.loops.expressions import (
     Expr,
     Op,
     Opcode,
+    Type,
     Var,
     index_variable,
     minimum,
@@ -20,6 +21,7 @@ from normc_codegen.loops.expressions import (
 )
 from normc_codegen.loops.statements import (
     Accumulate,
+    Allocate,
     Attempt,
     Body,
     Compound,
@@ -33,6 +35,7 @@ from normc_codegen.loops.statements import (
     Store,
     Sweep,
 )
+from normc_codegen.schedule.values import Merge
 
 SomeStatement = TypeVar("SomeStatement", bound=Statement)
 # What takes a statement's place, or None to keep it.
@@ -181,11 +184,28 @@ def in_groups(loop: For, size: Expr, name: str) -> tuple[For, For]:
     return outer, For(body, step, whole(0), stop, loop.kind, loop.step)
 
 
-def width_of(loop: For, widest: int) -> int:
-    """The lanes in each vector of a loop over lanes."""
+def width_of(loop: For, vector_bytes: int, type: Type) -> int:
+    """The lanes in each vector of a loop over lanes that works in `type`.
+
+    The lanes of a sum fix the order of its terms, so they are the same on every processor. Short
+    vectors hold a whole row, and the lanes that they lack would only add zeros.
+    """
+    lanes = vector_bytes // type.bytes
+    own = {allocation.buffer for allocation in find(Allocate, loop.body)}
+    totals = (s.target for s in find(Accumulate, loop.body) if s.merge is Merge.sum)
     if any(isinstance(statement, Sweep) for statement in loop.body):  # its lanes are whole rows
-        widest *= machine.STRIP_VECTORS
-    return width_for(most_steps(loop), widest)
+        lanes *= machine.STRIP_VECTORS
+    elif any(
+        x.buffer not in own and not variables_in(x) & following(loop.variable, loop.body)
+        for x in totals
+    ):
+        is_short = vector_bytes == machine.SHORT_VECTOR_BYTES
+        lanes = (
+            vector_bytes // Type.f32.bytes
+            if is_short
+            else machine.WIDEST_VECTOR_BYTES // type.bytes
+        )
+    return width_for(most_steps(loop), lanes)
 
 
 def width_for(count: int | None, widest: int) -> int:

@@ -67,6 +67,7 @@ class Builder:
         self._age: dict[Value, int] = {}
         self._factors: dict[Value, list[Factor]] = {}
         self._dissolvable: set[Value] = set()
+        self.weights: set[Value] = set()  # those that no reduction reads or gives
 
     def _unique(self, value: SomeValue) -> SomeValue:
         # By its text, a literal tells -0.0 from 0.0 and True from 1.0, and NaN equals itself.
@@ -225,10 +226,19 @@ class Builder:
                 groups.append([factor])
             else:
                 group.append(factor)
+        weights = [factor for factor in large if factor.value in self.weights]
+        if groups and not _axes_of(groups[0]) and 0 < len(weights) < len(large):
+            # A lone row is as large as its weights, but must get the bits that it has in a batch.
+            large = [factor for factor in large if factor not in weights]
+            groups = sorted([groups[0], weights], key=self._first_statistic_or_weight)
         result = self._chain(large + [Factor(self._chain(group)) for group in groups])
         if all(result is not factor.value for factor in factors):
             self._factors.setdefault(result, factors)
         return result
+
+    def _first_statistic_or_weight(self, group: list[Factor]) -> float:
+        ages = (self._age[x] for x, _ in group if x.axes or x not in self.weights)
+        return min(ages, default=math.inf)
 
     # Sums
 

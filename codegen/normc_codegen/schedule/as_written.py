@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from normc_codegen.schedule.placement import Placed
 from normc_ir import ops
 from normc_ir.core.node import Family
-from normc_ir.passes.patterns import is_widening
+from normc_ir.passes.patterns import is_widening, literal
 
 _PRODUCTS = ops.multiply, ops.divide, ops.negative, ops.square
 _ARITHMETIC = *_PRODUCTS, ops.add, ops.subtract
@@ -36,9 +36,17 @@ def true_divisions(order: Sequence[Placed]) -> set[Placed]:
             _keeps_exact_results(placed) and not extremes.isdisjoint(placed.inputs)
         ):
             extremes.add(placed)
+    signed = set[Placed]()  # of which only the sign counts, and no regrouping changes that
     for placed in reversed(order):
-        if _is_a_step(placed) or (placed in decisive and _keeps_exact_results(placed)):
-            decisive.update(placed.inputs)
+        op, inputs = placed.node.op, placed.inputs
+        if _is_a_step(placed):
+            is_sign = op is ops.sign or any(literal(x.node) == 0 for x in inputs)
+            (signed if is_sign else decisive).update(inputs)
+        elif _keeps_exact_results(placed):
+            if placed in decisive or (placed in signed and op in (ops.add, ops.subtract)):
+                decisive.update(inputs)
+            elif placed in signed:
+                signed.update(inputs)
     divisions = (x for x in order if x.node.op is ops.divide and not x.reloaded)
     return {x for x in divisions if x in decisive or x.inputs[1] in extremes}
 

@@ -55,8 +55,11 @@ def _temporaries(values: Iterable[Value]) -> set[Storage]:
 
 
 def _rounded_extremes(passes: Sequence[Pass]) -> set[Storage]:
-    totals = (write for pass_ in passes for write in pass_.accumulations)
-    return {w.view.storage for w in totals if not is_sum(w.value) and w.value.inputs[0].inputs}
+    def rounds(value: Value) -> bool:
+        return bool(value.inputs) and not (isinstance(value, Apply) and value.op.exact)
+
+    totals = (w for pass_ in passes for w in pass_.accumulations if not is_sum(w.value))
+    return {w.view.storage for w in totals if any(map(rounds, walk(w.value.inputs)))}
 
 
 @attrs.frozen
@@ -71,7 +74,8 @@ class Doubter:
         # A later pass cannot make up for the rounding of these.
         exacting: set[Storage] = set().union(*needs.values())
         unwritten, delicate, done = set[Storage](), set[Storage](), []
-        watcher, extremes = Watcher(passes, self.work), _rounded_extremes(passes)
+        watcher = Watcher(passes, self.work)
+        extremes = set() if self.work == f64 else _rounded_extremes(passes)
         for pass_ in reversed(passes):
             written = {write.view.storage for write in pass_.writes}
             unwritten |= written | ({pass_.settling.pivot} if pass_.settling else set())
@@ -166,6 +170,8 @@ class Doubter:
         size = build.apply(ops.abs_, x) if is_signed else x
         least, most = (build.total(m, over, size) if over else size for m in (Merge.min, Merge.max))
         tests = [build.apply(ops.less_equal, build.literal(low), least, is_bool=True)] * bool(low)
+        if high == math.inf and not over:
+            return [*tests, build.apply(isfinite, x, is_bool=True)]
         return [*tests, build.apply(ops.less, most, build.literal(high), is_bool=True)]
 
     def plain(self, value: Value) -> Value:

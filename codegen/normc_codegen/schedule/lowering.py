@@ -54,7 +54,7 @@ from normc_ir.core.node import OPS, Family, Node
 from normc_ir.core.sizes import product, quotient
 from normc_ir.core.types import DType, bool_, f32, f64, fits_float32
 from normc_ir.ops.composites import center, mean_residual, variance
-from normc_ir.passes.patterns import is_widening
+from normc_ir.passes.patterns import is_widening, literal
 from normc_ir.passes.preconditions import nonempty_axes
 from normc_ir.passes.simplify import open_composites, optimize
 
@@ -272,6 +272,12 @@ class _Lowering:
                 if placed.node.op not in _DISSOLVE_PRODUCTS or placed in self.as_written:
                     computed |= operands
         names: dict[Value, str] = {}
+        read = walk(filter(_is_reduction, self.order))
+        data = {
+            placed
+            for placed in read
+            if placed.node.op is not ops.constant and literal(placed.node) is None
+        }
         absorbing: set[Placed] = set()  # a derivative's products, and what may take them apart
         for placed in self.order:
             takes_apart = placed.node.op in _DISSOLVE_PRODUCTS or _is_transparent(placed)
@@ -281,6 +287,10 @@ class _Lowering:
             value = self.values[placed] = self.lower(placed)
             if self.source[placed] not in computed:
                 self.build.allow_dissolving(value, shared=uses[self.source[placed]] > 1)
+            if placed not in data and data.isdisjoint(placed.inputs):
+                self.build.weights.add(value)
+            elif placed.inputs:
+                data.add(placed)
             if placed in self.centerings and uses[placed] == 1 and applies(value, ops.subtract):
                 self.centered_for_one.add(value)
             if placed.node.name:

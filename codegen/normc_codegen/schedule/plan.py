@@ -99,6 +99,11 @@ class Pass:
     def verdicts(self) -> tuple[Value, ...]:
         return self.care.verdicts if self.care else ()
 
+    def is_by_row(self, total: Write) -> bool:
+        """Whether each element of a total is one row's own result, and so must keep its bits."""
+        axes = total.view.axes
+        return axes[:1] == self.cut[:1] or not any(without(x.axes, axes) for x in self.verdicts)
+
     @property
     def careful(self) -> Pass:
         return Pass(self.cut, (self.care and self.care.writes) or self.writes)

@@ -308,7 +308,8 @@ class _Analysis:
             if is_tied or (self.ranges[x].is_spoiled and not passes_faults):
                 self.watch(x, self.limit)
         if self.scale == 1 and (value.is_bool or applies(value, ops.sign)):
-            tiny = [x for x in numbers if self.ranges[x].may_underflow]
+            # Large values are not tested, since their true zeros would look the same.
+            tiny = [x for x in numbers if self.ranges[x].may_underflow and x.axes not in self.large]
             if tiny and all(self.ranges[x].bottom < -_TERM for x in numbers):
                 self.watch(tiny[0], bottom=-_TERM)
         found = [self.ranges[x] for x in numbers]

@@ -84,8 +84,13 @@ class _Rounding:
         if _is_comparison(node):  # one that rounding or regrouping could tip goes either way
             gap = next(self.gaps)
             is_close = np.abs(gap) < 2 * np.abs(operands[0] - operands[1] - gap)
-            is_close |= ~np.isfinite(gap) & self.reads_rounded(node)
+            is_lost = ~np.isfinite(gap) | (gap != 0) & (
+                np.abs(gap) < np.finfo(self.work.dtype).tiny
+            )
+            is_close |= is_lost & self.reads_rounded(node)
             return np.where(is_close, self.signs(value) > 0, value)
+        if node.op is ops.sign and self.reads_rounded(node):  # as does one that underflow could
+            value = np.where(np.abs(operands[0]) < np.finfo(self.work.dtype).tiny, 0, value)
         is_exact = node.op.exact and node.op is not ops.retype
         if not node.dtype.is_float or (is_exact and not self.reads_rounded(node)):
             return value

@@ -28,9 +28,6 @@ _PLAIN = frozenset({int, str, bool, type(None)})
 
 # How many kernels are compiled before they are shared. One built-in serves every model's widths.
 _PATIENCE, _BUILT_IN_PATIENCE = 2, 16
-# A shape on a shared kernel gets its own, which may be quicker, once its calls have taken about as
-# long as compiling does. Work is in elements, and only a few shapes at a time are counted.
-_WORK_OF_A_CALL, _WORTH_A_KERNEL, _MOST_COUNTED = 2**16, 2**25, 16
 
 # How to call a jitted function on the lazy arrays of a module: (jitted, args, kwargs).
 LAZY_CALLS: dict[str, Callable[..., Any]] = {}
@@ -44,7 +41,6 @@ class _Shortcut(NamedTuple):
     converters: list[Callable[[Array], Array]]  # one for each array, if some are integers
     constants: list[Array]
     guard: Guard
-    work: int  # of one call, if the shape may yet earn a kernel of its own
 
 
 class Specialized(NamedTuple):
@@ -106,7 +102,6 @@ class Jitted:
         self._array_names: Collection[str] | None = array_names
         self._recent: tuple[Guard, Callable[..., Any]] = None, no_entry
         self._shortcuts: dict[Hashable, _Shortcut] = {}
-        self._work: dict[Hashable, int] = {}
         self._traces = Traces(function)
         self._kernels = Kernels(target, _PATIENCE if array_names is None else _BUILT_IN_PATIENCE)
 
@@ -139,7 +134,7 @@ class Jitted:
             except (ValueError, TypeError) as error:
                 raise located(from_builtin(error)) from None
             # The same arrays call for the same kernel.
-            if not (kwargs or shortcut.work) and len(args) == len(arrays):
+            if not kwargs and len(args) == len(arrays):
                 entry = recent_entry(function) if all(map(is_, args, arrays)) else no_entry
                 self._recent = (None if entry is no_entry else shortcut.guard), entry
             return result
@@ -188,21 +183,15 @@ class Jitted:
                 parts.append(fixed_key(value))
         key = tuple(parts)
         try:
-            shortcut = _, order, converters, constants, guard, work = self._shortcuts[key]
+            shortcut = _, order, converters, constants, guard = self._shortcuts[key]
         except (KeyError, TypeError):
             return self._find_slowly(key, given, args, kwargs)
-        if (guard and not guard()) or (work and self._earns_kernel(key, work)):
+        if guard and not guard():
             return self._find_slowly(key, given, args, kwargs)
         arrays = given if order is None else [given[index] for index in order]
         if converters:
             arrays = list(map(call, converters, arrays))
         return shortcut, arrays + constants if constants else arrays
-
-    def _earns_kernel(self, key: Hashable, work: int) -> bool:
-        if key not in self._work and len(self._work) >= _MOST_COUNTED:
-            self._work.clear()
-        self._work[key] = done = self._work.get(key, 0) + work
-        return done >= _WORTH_A_KERNEL
 
     def _find_slowly(
         self, key: Hashable, given: list[Array], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -221,7 +210,7 @@ class Jitted:
             tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
         )
         trace = self._trace(layout, named, runs_once=True)
-        kernel, constants, is_general = self._kernels.any(trace.graph)
+        kernel, constants = self._kernels.any(trace.graph)
         found = Specialized(kernel, _arrays_in(named), trace.needs_exact_integers)
         converters = list(map(found.converter, range(len(found.arrays))))
         arrays = list(map(call, converters, found.arrays))
@@ -232,14 +221,11 @@ class Jitted:
             len(set(ids)) == len(ids) and sorted(ids) == sorted(wanted)
         )
         if not (can_repeat and trace.is_repeatable):
-            return _Shortcut(kernel, None, [], constants, _never, 0), arrays + constants
-        work = _WORK_OF_A_CALL + max(x.size for x in arrays) if is_general else 0
-        if work and self._work.get(key, 0) >= _WORTH_A_KERNEL:
-            kernel, constants, work = self._kernels.exact(trace.graph), [], 0
+            return _Shortcut(kernel, None, [], constants, _never), arrays + constants
         if len(self._shortcuts) >= _MAX_CALL_SHAPES:
             self._shortcuts.clear()
         order = None if ids == wanted else list(map(ids.index, wanted))
-        shortcut = _Shortcut(kernel, order, converters, constants, trace.guard, work)
+        shortcut = _Shortcut(kernel, order, converters, constants, trace.guard)
         self._shortcuts[key] = shortcut
         return shortcut, arrays + constants
 

@@ -44,7 +44,6 @@ class Recent(OrderedDict[Key, Value]):
 class Shared(NamedTuple):
     kernel: Kernel
     constants: list[Array]  # the inputs that it takes after the traced graph's own
-    has_new_symbols: bool = False
 
 
 class Dissected(NamedTuple):
@@ -192,4 +191,4 @@ class Kernels:
             ),
         )
         constants = [node.params["value"] for node in lifted.values()]
-        return Shared(kernel, constants, has_new_symbols=bool(history.sizes))
+        return Shared(kernel, constants)

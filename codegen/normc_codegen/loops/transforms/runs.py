@@ -87,10 +87,10 @@ def _run_for(wide: _Sum, vectorizes: bool) -> tuple[Body, Accumulate, Statement]
 
 @attrs.frozen
 class _Runs:
-    lanes: int
+    vector_bytes: int
 
     def width(self, loop: For) -> int:
-        return width_of(loop, self.lanes) if loop.kind is Kind.LANES else 1
+        return width_of(loop, self.vector_bytes, Type.f32) if loop.kind is Kind.LANES else 1
 
     def terms(self, loop: For) -> float:
         """How many it adds to each lane of a sum."""
@@ -140,5 +140,5 @@ class _Runs:
 
 
 def sum_in_runs(program: Program, vector_bytes: int) -> Program:
-    body = _Runs(vector_bytes // Type.f32.bytes).body(program.body, vectorizes=True)
+    body = _Runs(vector_bytes).body(program.body, vectorizes=True)
     return attrs.evolve(program, body=body)

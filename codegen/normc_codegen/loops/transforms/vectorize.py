@@ -144,7 +144,7 @@ class _Vectorizer:
         is_wide = Type.f64 in types or (
             not types and any(x.type is Type.f64 for x in elements_in(loop.body))
         )
-        return width_of(loop, self.vector_bytes // (Type.f64 if is_wide else Type.f32).bytes)
+        return width_of(loop, self.vector_bytes, Type.f64 if is_wide else Type.f32)
 
     def loop(self, loop: For) -> list[Statement]:
         def body(lanes: int, live: Expr | None = None) -> Body:

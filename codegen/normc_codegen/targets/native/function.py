@@ -89,7 +89,7 @@ class _Call:
 
     def vector_bytes(self, space: Axes) -> int:
         """Narrow for many short rows, which the transforms see only if their length is literal."""
-        length = self.elements_in(space[-1:])
+        length = max((self.elements_in(each[-1:]) for each in self.plan.spaces), default=0)
         is_short = length * 4 <= machine.SHORT_VECTOR_BYTES and self.elements > machine.UNCUT
         if is_short and not isinstance(space[-1].size, int):
             return machine.SHORT_VECTOR_BYTES

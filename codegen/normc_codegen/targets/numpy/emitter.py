@@ -25,6 +25,8 @@ class _Emitter:
     def step_size(self, function: BlockFunction) -> str:
         """How many indices of the cut axes make a block."""
         arrays, rows = max(function.writer.array_count, 1), function.pass_.row_sizes
+        if self.context.schedules[1:]:  # a rescue keeps a row's bits only with the same blocks
+            arrays = machine.TYPICAL_ARRAYS
         size = min(machine.BLOCK_BYTES, machine.ALL_BLOCKS_BYTES // arrays)
         elements = size // function.work.dtype.itemsize
         if all(isinstance(row, int) for row in rows):

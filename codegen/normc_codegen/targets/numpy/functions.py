@@ -2,7 +2,7 @@
 
 import functools
 
-from normc_codegen.schedule.axes import Axes, without
+from normc_codegen.schedule.axes import Axes, among, without
 from normc_codegen.schedule.plan import Pass, Schedule, Write
 from normc_codegen.schedule.ranges import least_total
 from normc_codegen.schedule.values import Count, Load, Value, is_sum
@@ -18,6 +18,7 @@ from normc_codegen.targets.numpy.source import (
     tuple_of,
     wrapped,
 )
+from normc_codegen.targets.numpy.spelling import expand
 from normc_ir.core.types import bf16, f64
 
 
@@ -96,6 +97,13 @@ class BlockFunction:
         own = (x for x in self.pass_.verdicts if not without(x.axes, axes))
         return [self.writer.operand(verdict, axes) for verdict in own]
 
+    def narrowed(self, verdict: Value, axes: Axes) -> Expression:
+        """Whether it holds for every term of a total over these axes."""
+        spelled, own = self.writer.spelled[verdict], verdict.axes
+        if summed := tuple(own.index(axis) - len(own) for axis in without(own, axes)):
+            spelled = call(f"{spelled.atom}.all", str(summed if summed[1:] else summed[0]))
+        return expand(spelled, among(own, axes), axes)
+
     def soundness(self, write: Write) -> list[Expression]:
         if not is_sum(write.value):
             return []
@@ -151,13 +159,9 @@ class BlockFunction:
             f"{name} = np.empty_like({outputs[view]}{', F64' * view.storage.type.dtype.is_float})"
             for view, name in wide.items()
         ]
-        is_own = [
-            all(not without(x.axes, write.view.axes) for x in pass_.verdicts)
-            for write in pass_.accumulations
-        ]  # a total that takes in several rows is no row's own result
         again = [
-            scope.claim(f"wide_{total}") if own else total
-            for total, own in zip(totals, is_own, strict=True)
+            scope.claim(f"wide_{total}") if pass_.is_by_row(write) else total
+            for write, total in zip(pass_.accumulations, totals, strict=True)
         ]
         arguments = [*self.arguments(), *wide.values(), *["F64"] * self.calls_itself]
         function = self.careful.name if self.careful else self.name
@@ -169,7 +173,8 @@ class BlockFunction:
                 lines.append(call("np.copyto", name, wide[view], *unsafe, f"where={in_doubt}").text)
         for write, total, better in zip(pass_.accumulations, totals, again, strict=True):
             axes = write.view.axes
-            tests = [*self.verdicts(axes), *([sound[axes]] if axes in sound else [])]
+            tests = [self.narrowed(verdict, axes) for verdict in pass_.verdicts]
+            tests += [sound[axes]] if axes in sound else []
             if better != total and tests:
                 lines.append(f"{total} = np.where({_all_of(tests).text}, {total}, {better})")
         return lines
