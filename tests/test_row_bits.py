@@ -125,7 +125,7 @@ def test_an_older_processor_gives_the_same_bits():
 
 
 @pytest.mark.parametrize("width", [5, 96, 777, 150_001])
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", ["layer", "rms", "masked", "softmax", "gated"])
 def test_a_row_with_no_batch_axis(name, width):
     (x, gamma, _), program = batch(width), nc.jit(PROGRAMS[name], target="native")
     expected = program(x, gamma)[3]

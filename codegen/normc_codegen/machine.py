@@ -27,8 +27,9 @@ RUN = 4096  # the most terms that a vectorized float32 sum takes, before its rou
 # Of one array. Each NumPy call costs about a microsecond, which outweighs a smaller, faster cache.
 BLOCK_BYTES = 3 * 2**19
 ALL_BLOCKS_BYTES = 3 * 2**20  # of all a block's arrays; a redo in float64 takes twice this
+FORTRAN_BLOCKS = 8  # times as large are those of a matrix in Fortran's order
 TYPICAL_ARRAYS = 3  # in a block
-SHORT_ROW = 256  # up to here one matrix product beats a dot product per row
+TILED_BROADCAST = 256  # up to here a row that repeats is faster if many copies are taken at once
 TINY_ROW = 32  # below this, any sum along rows is slower than one down the columns
 UNBUFFERED_ROW = 384  # from here NumPy broadcasts faster in place than through its buffer
 UNBUFFERED_BLOCK = 16384  # in a smaller one, saying so costs more than it gains

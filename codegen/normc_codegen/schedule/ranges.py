@@ -7,6 +7,7 @@ Only where they cannot is a large value watched, element by element.
 Sizes here are exponents of two, and those of float32 unless `scale` stretches them.
 """
 
+import enum
 import functools
 import math
 from collections.abc import Collection, Iterable
@@ -63,6 +64,14 @@ class Watch(NamedTuple):
     is_signed: bool = True
 
 
+class _Bounding(enum.Enum):
+    """Which small operands of large values are watched, in the hope that no large one need be."""
+
+    NONE = enum.auto()
+    SUSPECT = enum.auto()  # those that may have overflowed, or may spoil a derivative
+    ALL = enum.auto()
+
+
 @attrs.frozen
 class _Range:
     top: float = -math.inf  # of the true value, if that is finite; only `exp` makes it infinite
@@ -107,9 +116,9 @@ class _Analysis:
         work: DType,
         temporaries: dict[Storage, _Range],
         delicate: Collection[Storage],
-        bounds_parameters: bool,
+        bounding: _Bounding,
     ) -> None:
-        self.pass_, self.temporaries, self.bounds_parameters = pass_, temporaries, bounds_parameters
+        self.pass_, self.temporaries, self.bounding = pass_, temporaries, bounding
         self.scale = 8 if work == f64 else 1
         self.limit = _LIMIT * self.scale
         self.large = {space for space in pass_.spaces if space}
@@ -210,12 +219,13 @@ class _Analysis:
 
     def bound_small_operands(self, value: Value) -> None:
         """That is far cheaper than a test of the large result."""
-        if value.axes not in self.large or not applies(value, *_SUMS, *_PRODUCTS):
+        is_large = value.axes in self.large and applies(value, *_SUMS, *_PRODUCTS)
+        if not is_large or self.bounding is _Bounding.NONE:
             return
         for x, other in value.inputs, value.inputs[::-1]:
             found = self.ranges[x]
             is_needed = applies(value, *ops.ABSORBING) and not found.is_finite
-            is_worth_it = is_needed or self.bounds_parameters or self.is_unsafe(found)
+            is_worth_it = is_needed or self.bounding is _Bounding.ALL or self.is_unsafe(found)
             if x.axes not in self.large and is_worth_it:
                 room = self.limit - self.ranges[other].top
                 most = _FACTOR * self.scale
@@ -349,8 +359,10 @@ class _Analysis:
         ]
 
     @property
-    def cost(self) -> int:
-        return sum(watch.value.axes in self.large for watch in self.needed)
+    def cost(self) -> tuple[int, int]:
+        """How many watches are on large values, and how many there are in all."""
+        needed = self.needed
+        return sum(watch.value.axes in self.large for watch in needed), len(needed)
 
 
 def least_total(work: DType) -> float:
@@ -376,12 +388,11 @@ class Watcher:
     def watches(self, pass_: Pass, delicate: Collection[Storage], only_small: bool) -> list[Watch]:
         """`delicate` has the temporaries in which a later pass would feel an underflow."""
         analyse = functools.partial(_Analysis, pass_, self.work, self._temporaries, delicate)
-        found = analyse(bounds_parameters=False)
+        found = analyse(_Bounding.SUSPECT)
         if only_small:
             return [watch for watch in found.needed if watch.value.axes not in found.large]
-        if found.cost and (bounded := analyse(bounds_parameters=True)).cost < found.cost:
-            return bounded.needed
-        return found.needed
+        others = map(analyse, (_Bounding.NONE, _Bounding.ALL)) if found.cost[0] else ()
+        return min([found, *others], key=lambda analysis: analysis.cost).needed
 
 
 def delicate_in(watches: Iterable[Watch]) -> set[Storage]:

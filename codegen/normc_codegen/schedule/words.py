@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from normc_codegen.schedule.values import (
-    Apply,
     Center,
     Count,
     Indicator,
@@ -53,6 +52,8 @@ def noun(value: Value, names: Mapping[Value, str], depth: int = _DEPTH) -> str:
         return "value"
     if isinstance(value, Total):
         return words_for(value, names, depth - 1)[0]
+    if applies(value, ops.sqrt) and noun(value.inputs[0], names, depth - 1) == "variance":
+        return "deviation"
     if _is_centered(value) or applies(value, ops.exp):
         return "centered" if _is_centered(value) else "exp"
     return noun(_subject(value), names, depth - 1)
@@ -65,8 +66,10 @@ def words_for(value: Value, names: Mapping[Value, str], depth: int = _DEPTH) -> 
     own = [names[value]] if value in names else []
     nouns = [noun(x, names, depth) for x in value.inputs]
     subject, first = nouns[value.inputs.index(_subject(value))], value.inputs[0]
-    if is_sum(value) and (factors := factors_summed(value))[1:]:
+    if isinstance(value, Total) and is_sum(value) and (factors := factors_summed(value))[1:]:
         a, b = (noun(x, names, depth) for x in factors)
+        if factors[1].axes != factors[0].axes and not set(value.over) & set(factors[1].axes):
+            return [*own, f"scaled_{a}_sum"]
         if not isinstance(factors[0], Total):
             return [*own, f"{a}_squares" if factors[0] is factors[1] else f"{a}_dot_{b}"]
     if is_sum(value):
@@ -85,11 +88,12 @@ def words_for(value: Value, names: Mapping[Value, str], depth: int = _DEPTH) -> 
         return [*own, f"{'mean_square' if subject.endswith('_squares') else subject}_plus_eps"]
     if applies(value, ops.divide) and is_sum(first) and not value.inputs[1].axes:
         return [*own, "mean", f"{noun(first.inputs[0], names, depth)}_mean"]
+    if applies(value, ops.divide) and number_of(first) == 1:
+        return [*own, f"inverse_{subject}"]
     if applies(value, *_PRODUCTS) or isinstance(value, Indicator):
         return [*own, f"scaled_{subject}", "_by_".join(nouns), f"rescaled_{subject}"]
     adjective = _ADJECTIVES.get(op_name(value), op_name(value))
-    other = [f"_{op_name(value)}_".join(nouns)] if isinstance(value, Apply) and nouns[1:] else []
-    return [*own, f"{adjective}_{subject}", *other]
+    return [*own, *(f"{word}_{subject}" for word in (adjective, "adjusted", "final"))]
 
 
 def words_for_role(value: Value, user: Value, names: Mapping[Value, str]) -> list[str]:

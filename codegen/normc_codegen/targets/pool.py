@@ -94,4 +94,6 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 
 def empty_like(x: Array, dtype: np.dtype[Any]) -> Array:
     """Takes the place of `np.empty_like`, for an array in C or Fortran order."""
+    if x.size * dtype.itemsize < machine.POOLED_BYTES:
+        return np.empty_like(x, dtype)
     return empty(x.shape, dtype) if x.flags.c_contiguous else empty(x.shape[::-1], dtype).T

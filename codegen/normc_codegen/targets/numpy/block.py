@@ -80,7 +80,10 @@ class BlockWriter:
         self.buffer_names: dict[Buffer, str] = {}
         self.lines: list[str] = []
         self.spelled = {value: Expression(name) for value, name in parameters.inputs.items()}
-        self.users = {x: value for value in reversed(self.order) for x in value.inputs}
+        self.users = {
+            x: value for value in self.order for x in value.inputs if x.axes != value.axes
+        }
+        self.nouns = dict(self.names)  # with the names given here, which later ones build on
         self.pivots_used = {
             value.inputs[0]
             for value in self.order
@@ -137,16 +140,29 @@ class BlockWriter:
             like = self.parameters.array_over(space)
             made = f"scratch_like({like}, {len(names)}," if names[1:] else f"np.empty_like({like},"
             self.lines.append(f"{', '.join(names)} = {made} {self.dtype})")
-        for value, buffer in self.buffers.items():
-            last, name, least = buffer.space[-1], self.buffer_names[buffer], machine.UNBUFFERED_ROW
-            spreads = any(x.axes and last not in x.axes for x in value.inputs)
-            if spreads and not self.pass_.is_wide and not is_at_most(last.size, least - 1):
-                is_long = "" if isinstance(last.size, int) else f" and {name}.shape[-1] >= {least}"
-                self.lines += [
-                    f"if {name}.size > {machine.UNBUFFERED_BLOCK}{is_long}:",
-                    f"    np.setbufsize({least})  # long rows broadcast faster with no buffer",
-                ]
-                break
+        if self.buffers and not self.pass_.is_wide:
+            self.unbuffer()
+
+    def unbuffer(self) -> None:
+        """NumPy copies rows into a buffer to broadcast them, or if they have gaps."""
+        least, cases = machine.UNBUFFERED_ROW, []
+        buffer = next(iter(self.buffers.values()))
+        name, last = self.buffer_names[buffer], buffer.space[-1]
+        spreads = any(x.axes and last not in x.axes for value in self.buffers for x in value.inputs)
+        if spreads and not is_at_most(last.size, least - 1):
+            cases.append("" if isinstance(last.size, int) else f"{name}.shape[-1] >= {least}")
+        if len(buffer.space) == 2 and self.parameters.matrix:
+            cases.append(f"{name}.strides[0] < {name}.strides[-1]")
+        if cases:
+            either = " or ".join(cases) if all(cases) else ""
+            tests = [
+                f"{name}.size > {machine.UNBUFFERED_BLOCK}",
+                f"({either})" if cases[1:] and either else either,
+            ]
+            self.lines += [
+                f"if {' and '.join(filter(None, tests))}:",
+                f"    np.setbufsize({least})  # long rows are faster with no buffer",
+            ]
 
     def inlined_values(self) -> set[Value]:
         """Small values that are used once, before any buffer that they read can change."""
@@ -166,8 +182,10 @@ class BlockWriter:
     def words(self, value: Value) -> list[str]:
         if value in self.pass_.verdicts:
             return ["sure", "in_range", "is_modest"]
-        role = words_for_role(value, self.users[value], self.names) if value in self.users else []
-        return [*role * (value not in self.names), *words_for(value, self.names)]
+        words, user = words_for(value, self.nouns), self.users.get(value)
+        if user is None or value in self.names or words[0].startswith("inverse"):
+            return words
+        return [*words_for_role(value, user, self.nouns), *words]
 
     def operand(self, value: Value, space: Axes) -> Expression:
         return expand(self.spelled[value], value.axes, space)
@@ -198,7 +216,10 @@ class BlockWriter:
         expression = self.expression(value)
         if inline and len(expression.text) <= _LONGEST_INLINE * (1 + 3 * value.is_bool):
             return expression
-        return self.assign(self.words(value), expression, value.axes)
+        name = self.assign(self.words(value), expression, value.axes)
+        if applies(value, ops.sqrt) or isinstance(value, Total):
+            self.nouns.setdefault(value, name.text)
+        return name
 
     def expression(self, value: Value) -> Expression:
         if isinstance(value, Total):
@@ -285,18 +306,18 @@ class BlockWriter:
             count = self.assign(["count", f"{noun(value.inputs[0], self.names)}_count"], count, ())
 
         of, is_pivot_used = noun(value.inputs[0], self.names), value in self.pivots_used
-        words = "centered", "pivot", "drift" if is_pivot_used else "mean", "variance", "far"
-        centered, pivot, drift, variance, far = (self.scope.claim(w, f"{of}_{w}") for w in words)
+        words = "centered", "pivot", "drift" if is_pivot_used else "mean", "variance", "near"
+        centered, pivot, drift, variance, near = (self.scope.claim(w, f"{of}_{w}") for w in words)
         terms = [(Expression(centered), space)] * 2
         mean, mean_square = (operator("/", spell_sum(terms[:n], axes), count).text for n in (1, 2))
         # This is `variance.py`'s rule, with the margin that BLAS needs.
-        is_far, step = f"{drift} * {drift} > 2 * {variance}", f"np.where({far}, {drift}, 0)"
+        is_far, step = f"{drift} * {drift} > 2 * {variance}", f"np.where({near}, 0, {drift})"
         start, moving = f"{centered} = {x.text}", []
         if is_pivot_used:  # then each step must be just what the pivot gains
             moved = self.scope.claim("moved", f"{of}_moved")
             start = f"{centered}, {pivot} = {x.text}, {self.dtype}.type(0)"
             is_far, step = f"({is_far}) & ({pivot} + {drift} != {pivot})", f"{moved} - {pivot}"
-            moving = [f"{moved} = np.where({far}, {pivot} + {drift}, {pivot})"]
+            moving = [f"{moved} = np.where({near}, {pivot}, {pivot} + {drift})"]
         spread = expand(Expression(step, 4 if moving else 9), value.axes, space).text
         out = f", out={self.buffer_names[self.buffers[value]]}" if value in self.buffers else ""
         self.lines += [
@@ -304,7 +325,7 @@ class BlockWriter:
             "while True:  # centre it again only if a mean dwarfs its spread",
             f"    {drift} = {mean}  # {self.context.shape_note(value.axes)}",
             f"    {variance} = {mean_square} - {drift} * {drift}",
-            f"    if not np.count_nonzero({far} := {is_far}):",
+            f"    if everywhere({near} := ~({is_far})):",
             "        break",
             *indent(moving),
             f"    {centered} = np.subtract({centered}, {spread}{out})",

@@ -47,6 +47,10 @@ class _Emitter:
         is_one_block = isinstance(count, int) and step.isdigit() and 1 < count <= int(step)
         if not cut or (is_one_block and not pass_.settling):
             return self.call(function, {}, depth)
+        if (matrix := function.parameters.matrix) and cut == matrix.axes[:1] and step.isdigit():
+            # In Fortran's order, each column's piece must be long enough to stream.
+            is_by_columns = f"np.isfortran({context.views[matrix]})"
+            step = f"{int(step) * machine.FORTRAN_BLOCKS} if {is_by_columns} else {step}"
         is_by_rows = all(space[:1] == cut and space[1:] for space in pass_.spaces)
         if is_by_rows and not pass_.accumulations:
             count_text, opening = context.dim(count), []

@@ -155,8 +155,7 @@ class EntryWriter:
         return [
             *wrapped(f'"""{context.function}', inputs, f" -> {result}"),
             "",
-            f"`out` may be {out}, and may overlap the inputs.",
-            '"""',
+            f'`out` may be {out}, and may overlap the inputs."""',
         ]
 
     def check_arguments(self) -> list[str]:

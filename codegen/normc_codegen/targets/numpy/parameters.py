@@ -4,6 +4,7 @@ import textwrap
 
 from normc_codegen.schedule.axes import Axes
 from normc_codegen.schedule.plan import Pass
+from normc_codegen.schedule.storage import Role, View
 from normc_codegen.schedule.values import Count, Load, Value
 from normc_codegen.schedule.words import noun
 from normc_codegen.targets.numpy.entry import Context
@@ -22,6 +23,14 @@ class Parameters:
 
     def claim(self, name: str) -> str:
         return self.scope.claim(name, f"other_{name}")
+
+    @property
+    def matrix(self) -> View | None:
+        """The first input that is a matrix and is not reshaped, and so may be in Fortran's order."""
+        views = (x for x in self.arrays if x.storage.role is Role.INPUT and len(x.layout) == 2)
+        return next(
+            (x for x in views if x.shape == x.storage.type.shape and x.layout == x.axes), None
+        )
 
     def array_over(self, space: Axes) -> str:
         return next(name for view, name in self.arrays.items() if view.axes == space)

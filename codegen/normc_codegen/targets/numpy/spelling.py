@@ -18,11 +18,19 @@ def expand(operand: Expression, axes: Axes, space: Axes) -> Expression:
     )
     if "None" not in index:
         return operand
+    if index == [":", "None"]:
+        return call("column", operand)
     return Expression(f"{operand.atom}[{', '.join(['...', *index[index.index('None') :]])}]")
 
 
 def _along_rows(x: Expression, weights: Expression | None, axes: Axes) -> Expression:
     operands = [x, weights] if weights else [x]
+    if (
+        axes[1:]
+        and not is_at_most(volume(axes), machine.RUN)
+        and not is_at_most(axes[-1].size, 255)
+    ):  # whole runs
+        return _along_rows(call("row_sum", *operands), None, axes[:-1])
     return call("row_sum", *(call("flat", a, str(len(axes))) if axes[1:] else a for a in operands))
 
 
@@ -70,7 +78,7 @@ def broadcasting(
             runs = trailing[-1:] if trailing[-1] not in axes else among(trailing, axes)
             if (
                 is_at_most(volume(trailing), machine.RUN)
-                and is_at_most(volume(runs), machine.SHORT_ROW)
+                and is_at_most(volume(runs), machine.TILED_BROADCAST)
                 and not is_at_most(space[position].size, 63)
             ):
                 axis = [f"axis={position - len(space)}"] if trailing[1:] else []

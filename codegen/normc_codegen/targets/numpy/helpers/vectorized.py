@@ -13,7 +13,11 @@ ONES = np.ones(RUN, F32)
 
 
 def everywhere(mask: Any) -> Any:
-    return mask.all() if mask.ndim else mask  # a lone row's is a scalar, whose methods are slow
+    return np.count_nonzero(mask) == mask.size if mask.ndim else mask  # quicker than `all`
+
+
+def column(values: Any) -> Any:
+    return values[:, None] if values.ndim else values  # a scalar broadcasts faster as it is
 
 
 def scratch_like(x: Array, count: int, dtype: np.dtype[Any]) -> Array:
@@ -40,8 +44,7 @@ def tiled(ufunc: np.ufunc, x: Array, row: Array, out: Array, axis: int = -2) -> 
     if x.size < 65536 or x.ndim < -axis or x.shape[axis] < 64 or not out.flags.c_contiguous:
         return ufunc(x, row, out)
     lead, (n, *trail) = x.shape[:axis], x.shape[axis:]
-    tile = np.empty((*lead, min(n // 8, 8192 // math.prod(trail) + 1), *trail), out.dtype)
-    tile[...] = row
+    tile = np.full((*lead, min(n // 8, 8192 // math.prod(trail) + 1), *trail), row, out.dtype)
     x, tile, y = (a.reshape(*lead, 1, -1) for a in (x, tile, out))
     rest, shape = x.shape[-1] % tile.shape[-1], (*lead, -1, tile.shape[-1])
     ufunc(x[..., :rest], tile[..., :rest], y[..., :rest])
@@ -61,7 +64,12 @@ def where_into(condition: Any, chosen: Any, other: Any, out: Array) -> None:
         return
     integer = f"i{out.itemsize}"
     chosen, other, bits = (np.asarray(x, out.dtype).view(integer) for x in (chosen, other, out))
-    if other.ndim or other:
+    if np.size(condition) < out.size and not other.ndim:
+        keep = np.negative(condition, dtype=integer)
+        np.bitwise_and(chosen, keep, out=bits)
+        if other:
+            bits |= other & ~keep
+    elif other.ndim or other:
         np.bitwise_xor(chosen, other, out=bits)
         bits *= np.logical_not(condition)
         bits ^= chosen
@@ -79,13 +87,14 @@ def reduce_short_rows(ufunc: np.ufunc, x: Array) -> Any:
 def row_sum(x: Array, *weights: Array) -> Any:
     """The sum of x, or of x * weights, along the last axis. A long one is taken in runs."""
     n, is_dense = x.shape[-1], x.strides[-1] == x.itemsize
-    if n > (run := RUN if is_dense else 256):
-        runs = (a[..., n % run :].reshape(*a.shape[:-1], n // run, run) for a in (x, *weights))
-        return row_sum(row_sum(*runs)) + row_sum(*(a[..., : n % run] for a in (x, *weights)))
+    if (count := -(-n // (RUN if is_dense else 256))) > 1:
+        (run, rest), both = divmod(n, count), (x, *weights)
+        total = row_sum(*[a[..., rest:].reshape(*a.shape[:-1], count, run) for a in both]).sum(-1)
+        return total + row_sum(*[a[..., :rest] for a in both]) if rest else total
     w = weights[0] if weights else ONES[:n]
     if not is_dense:
-        return np.einsum("...i,...i", x, w) if weights else x.sum(-1)
-    return x @ w if w.ndim == 1 and n <= 256 else np.vecdot(x, w)
+        return np.einsum("...i,...i", x, w) if weights else (w @ np.moveaxis(x, 0, -1)).T
+    return x.dot(w) if x.ndim == 1 else x @ w if w.ndim == 1 and n <= 256 else np.vecdot(x, w)
 
 
 def flat(x: Array, axes: int) -> Array:
@@ -95,13 +104,16 @@ def flat(x: Array, axes: int) -> Array:
 
 def column_sum(x: Array, axis: int, *weights: Array) -> Any:
     """The sum of x over an outer axis, in runs. `weights` has that axis as its last."""
+    if x.ndim == 2 and len(x) <= (RUN if x.strides[0] < x.strides[1] else 256) and not weights:
+        return ONES[: len(x)] @ x
     lead, (n, *trail) = x.shape[:axis], x.shape[axis:]
     x, rest = x.reshape(*lead, n, math.prod(trail)), n % 128
     if n > 256:
         runs = x[..., rest:, :].reshape(*lead, n // 128, 128, x.shape[-1])
         in_runs = (w[..., rest:].reshape(*w.shape[:-1], n // 128, 128) for w in weights)
         total = column_sum(column_sum(runs, -2, *in_runs), -2)
-        total += column_sum(x[..., :rest, :], -2, *(w[..., :rest] for w in weights))
+        if rest:
+            total += column_sum(x[..., :rest, :], -2, *(w[..., :rest] for w in weights))
     else:
         total = (weights[0][..., None, :] if weights else ONES[:n]) @ x
     return total.reshape((*lead, *trail))
