@@ -38,7 +38,7 @@ TURNED_ROW = 48  # up to here a maximum is faster on a transposed copy
 # Loops
 
 # Two registers of AVX-512, so that a sum does not wait for its own last addition. Other processors
-# get half of this, except in a sum.
+# get half of this, and two such vectors for each sum.
 WIDEST_VECTOR_BYTES = 128
 NARROWEST = 4  # lanes in a vector
 SHORT_VECTOR_BYTES = 32  # for a call whose symbolic last axis fits in this, as float32

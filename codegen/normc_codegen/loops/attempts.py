@@ -77,7 +77,8 @@ class Work:
         }
         quick = Pass(pass_.cut, (*pass_.writes, *small, *tallied))
         body: list[Statement] = [
-            Allocate(x, Merge.max if x.type is Type.bool else Merge.sum) for x in tallies.values()
+            Allocate(x, Merge.max if x.type is Type.bool else Merge.sum, keeps_order=False)
+            for x in tallies.values()
         ]
         body += self.form(quick, places, tallies=tallies)
         for tally in tallies.values():

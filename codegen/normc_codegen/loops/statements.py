@@ -49,6 +49,7 @@ class Allocate(Statement):
     buffer: Buffer
     merge: Merge | None = None
     reuses: Buffer | None = None  # the memory of an earlier buffer that is no longer needed
+    keeps_order: bool = True  # whether a sum's last bits matter, and so its order must be fixed
 
 
 @attrs.frozen(eq=False)

@@ -21,7 +21,6 @@ from normc_codegen.loops.expressions import (
 )
 from normc_codegen.loops.statements import (
     Accumulate,
-    Allocate,
     Attempt,
     Body,
     Compound,
@@ -35,7 +34,6 @@ from normc_codegen.loops.statements import (
     Store,
     Sweep,
 )
-from normc_codegen.schedule.values import Merge
 
 SomeStatement = TypeVar("SomeStatement", bound=Statement)
 # What takes a statement's place, or None to keep it.
@@ -184,28 +182,22 @@ def in_groups(loop: For, size: Expr, name: str) -> tuple[For, For]:
     return outer, For(body, step, whole(0), stop, loop.kind, loop.step)
 
 
-def width_of(loop: For, vector_bytes: int, type: Type) -> int:
-    """The lanes in each vector of a loop over lanes that works in `type`.
-
-    The lanes of a sum fix the order of its terms, so they are the same on every processor. Short
-    vectors hold a whole row, and the lanes that they lack would only add zeros.
-    """
-    lanes = vector_bytes // type.bytes
-    own = {allocation.buffer for allocation in find(Allocate, loop.body)}
-    totals = (s.target for s in find(Accumulate, loop.body) if s.merge is Merge.sum)
+def width_of(loop: For, widest: int) -> int:
+    """The lanes in each vector of a loop over lanes."""
     if any(isinstance(statement, Sweep) for statement in loop.body):  # its lanes are whole rows
-        lanes *= machine.STRIP_VECTORS
-    elif any(
-        x.buffer not in own and not variables_in(x) & following(loop.variable, loop.body)
-        for x in totals
-    ):
-        is_short = vector_bytes == machine.SHORT_VECTOR_BYTES
-        lanes = (
-            vector_bytes // Type.f32.bytes
-            if is_short
-            else machine.WIDEST_VECTOR_BYTES // type.bytes
-        )
-    return width_for(most_steps(loop), lanes)
+        widest *= machine.STRIP_VECTORS
+    return width_for(most_steps(loop), widest)
+
+
+def lanes_of_sum(loop: For, vector_bytes: int, type: Type) -> int:
+    """How many partial sums a sum along the loop has, each of every so many terms.
+
+    That fixes the order of the additions, so it is the same on every processor. Short vectors are
+    for rows that they hold whole, to which more lanes would only add zeros.
+    """
+    if vector_bytes == machine.SHORT_VECTOR_BYTES:
+        return width_of(loop, vector_bytes // Type.f32.bytes)
+    return width_of(loop, machine.WIDEST_VECTOR_BYTES // type.bytes)
 
 
 def width_for(count: int | None, widest: int) -> int:

@@ -36,10 +36,10 @@ from normc_codegen.loops.traversal import (
     find,
     following,
     in_groups,
+    lanes_of_sum,
     most_steps,
     rewrite,
     variables_in,
-    width_of,
     with_bodies,
 )
 from normc_codegen.schedule.values import Merge
@@ -90,7 +90,7 @@ class _Runs:
     vector_bytes: int
 
     def width(self, loop: For) -> int:
-        return width_of(loop, self.vector_bytes, Type.f32) if loop.kind is Kind.LANES else 1
+        return lanes_of_sum(loop, self.vector_bytes, Type.f32) if loop.kind is Kind.LANES else 1
 
     def terms(self, loop: For) -> float:
         """How many it adds to each lane of a sum."""

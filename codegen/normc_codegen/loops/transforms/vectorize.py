@@ -17,8 +17,10 @@ from normc_codegen.loops.expressions import (
     across_lanes,
     apply,
     fma,
+    index_variable,
     literal_of,
     maximum,
+    minimum,
     where,
     whole,
 )
@@ -39,6 +41,7 @@ from normc_codegen.loops.traversal import (
     elements_in,
     find,
     following,
+    lanes_of_sum,
     most_steps,
     rewrite,
     variables_in,
@@ -48,6 +51,7 @@ from normc_codegen.loops.traversal import (
     with_expressions,
 )
 from normc_codegen.schedule.values import Merge
+from normc_ir.core.sizes import factor_of
 
 _ACROSS_LANES = {Merge.sum: Opcode.lane_sum, Merge.max: Opcode.lane_max, Merge.min: Opcode.lane_min}
 
@@ -135,59 +139,68 @@ class _Widening:
 class _Vectorizer:
     def __init__(self, vector_bytes: int) -> None:
         self.vector_bytes = vector_bytes
-        self.totals: dict[Buffer, Buffer] = {}  # accumulators that have a total for each lane
+        # Accumulators that have a total for each lane. A sum may need several vectors of them.
+        self.totals: dict[Buffer, list[Buffer]] = {}
         self.merges: dict[Buffer, Merge] = {}
-        self.lanes: dict[Buffer, int] = {}
 
-    def width(self, loop: For) -> int:
+    def type_of(self, loop: For) -> Type:
         types = {let.value.type for let in find(Let, loop.body)} - {Type.i64}
         is_wide = Type.f64 in types or (
             not types and any(x.type is Type.f64 for x in elements_in(loop.body))
         )
-        return width_of(loop, self.vector_bytes, Type.f64 if is_wide else Type.f32)
+        return Type.f64 if is_wide else Type.f32
+
+    def width(self, loop: For) -> int:
+        return width_of(loop, self.vector_bytes // self.type_of(loop).bytes)
 
     def loop(self, loop: For) -> list[Statement]:
-        def body(lanes: int, live: Expr | None = None) -> Body:
-            return rewrite(loop.body, _Widening(loop, lanes, live, self.totals).rule)
-
+        """Each step takes one vector for each of a sum's vectors of totals."""
+        used = {s.target.buffer for s in find(Accumulate, loop.body)} & self.totals.keys()
+        count = max((len(self.totals[buffer]) for buffer in used), default=1)
         width, start, stop, most = self.width(loop), loop.start, loop.stop, most_steps(loop)
+        step, variable = count * width, loop.variable
+
+        def body(piece: int, lanes: int, live: Expr | None = None) -> Body:
+            totals = {x: self.totals[x][piece % len(self.totals[x])] for x in used}
+            return rewrite(loop.body, _Widening(loop, lanes, live, totals).rule)
+
+        def at(first: Expr, piece: int, *work: Statement) -> Sweep:
+            return Sweep((Let(variable, first + piece * width), *work))
+
         statements: list[Statement] = []
-        if most is None or most >= width:
-            whole_vectors = For(
-                body(width), loop.variable, start, stop - (width - 1), step=whole(width)
-            )
-            statements.append(whole_vectors)
-        first = start + maximum(stop - start, 0) // width * width if statements else start
-        left = literal_of(stop - first)
-        if left is None:
-            live = stop - loop.variable
-            last = If(body(width, live), loop.variable < stop)
-            statements.append(Sweep((Let(loop.variable, first), last)))
-        elif left > 0:
-            lanes = width_for(left, width)
+        if most is None or most >= step:
+            top = index_variable("first") if count > 1 else variable
+            pieces = tuple(at(top, n, *body(n, width)) for n in range(count) if count > 1)
             statements.append(
-                Sweep(
-                    (
-                        Let(loop.variable, first),
-                        *body(lanes, None if left == lanes else whole(left)),
-                    )
-                )
+                For(pieces or body(0, width), top, start, stop - (step - 1), step=whole(step))
             )
+        first = start + maximum(stop - start, 0) // step * step if statements else start
+        if (left := literal_of(stop - first)) is None:
+            live = minimum(stop - variable, width) if count > 1 else stop - variable
+            lasts = (If(body(n, width, live), variable < stop) for n in range(count))
+            return [*statements, *(at(first, n, last) for n, last in enumerate(lasts))]
+        for n, rest in enumerate(range(left, 0, -width)):
+            lanes = width_for(rest, width)
+            statements.append(at(first, n, *body(n, lanes, None if rest >= lanes else whole(rest))))
         return statements
 
+    def vectors(self, buffer: Buffer) -> list[Element]:
+        return [_vector(x, int(factor_of(x.shape[0]))) for x in self.totals[buffer]]
+
     def read(self, x: Expr) -> Expr:
-        if isinstance(x, Element) and (wide := self.totals.get(x.buffer)):
-            return across_lanes(
-                _ACROSS_LANES[self.merges[x.buffer]], _vector(wide, self.lanes[x.buffer])
-            )
-        return x
+        if not (isinstance(x, Element) and x.buffer in self.totals):
+            return x
+        vectors = list[Expr](self.vectors(x.buffer))
+        while half := len(vectors) // 2:  # as `lane_sum` would add the halves of one wide vector
+            vectors = list(map(Expr.__add__, vectors[:half], vectors[half:]))
+        return across_lanes(_ACROSS_LANES[self.merges[x.buffer]], vectors[0])
 
     def rule(self, statement: Statement) -> list[Statement]:
         match statement:
             case For(kind=Kind.LANES):
                 return self.loop(statement)
-            case Allocate(buffer=buffer) if wide := self.totals.get(buffer):
-                return _start(statement, _vector(wide, self.lanes[buffer]))
+            case Allocate(buffer=buffer) if buffer in self.totals:
+                return [s for vector in self.vectors(buffer) for s in _start(statement, vector)]
             case Allocate(buffer=buffer):
                 return _start(statement, buffer.at())
         statement = with_expressions(statement, self.read)
@@ -198,16 +211,19 @@ class _Vectorizer:
         return [with_bodies(statement, lambda body: rewrite(body, self.rule))]
 
     def widen_accumulators(self, body: Body) -> None:
-        self.merges = {s.buffer: s.merge for s in find(Allocate, body) if s.merge}
-        for loop in find(For, body):
-            if loop.kind is Kind.LANES:
-                own = {allocation.buffer for allocation in find(Allocate, loop.body)}
-                for buffer in {s.target.buffer for s in find(Accumulate, loop.body)} - own:
-                    if buffer in self.merges:
-                        self.lanes[buffer] = self.width(loop)
-                        self.totals[buffer] = Buffer(
-                            buffer.name, buffer.type, (self.lanes[buffer],)
-                        )
+        allocations = {s.buffer: s for s in find(Allocate, body)}
+        self.merges = {buffer: s.merge for buffer, s in allocations.items() if s.merge}
+        for loop in (loop for loop in find(For, body) if loop.kind is Kind.LANES):
+            own = {allocation.buffer for allocation in find(Allocate, loop.body)}
+            for buffer in {s.target.buffer for s in find(Accumulate, loop.body)} - own:
+                if buffer in self.merges:
+                    width = lanes = self.width(loop)
+                    if self.merges[buffer] is Merge.sum and allocations[buffer].keeps_order:
+                        lanes = lanes_of_sum(loop, self.vector_bytes, self.type_of(loop))
+                    wide = (
+                        Buffer(buffer.name, buffer.type, (width,)) for _ in range(lanes // width)
+                    )
+                    self.totals[buffer] = list(wide)
 
 
 def vectorize(program: Program, vector_bytes: int) -> Program:

@@ -26,11 +26,12 @@ class Parameters:
 
     @property
     def matrix(self) -> View | None:
-        """The first input that is a matrix and is not reshaped, and so may be in Fortran's order."""
-        views = (x for x in self.arrays if x.storage.role is Role.INPUT and len(x.layout) == 2)
-        return next(
-            (x for x in views if x.shape == x.storage.type.shape and x.layout == x.axes), None
-        )
+        """The first input that may be in Fortran's order: a matrix that is not reshaped."""
+        for view in self.arrays:
+            is_plain = view.shape == view.storage.type.shape and view.layout == view.axes
+            if view.storage.role is Role.INPUT and len(view.axes) == 2 and is_plain:
+                return view
+        return None
 
     def array_over(self, space: Axes) -> str:
         return next(name for view, name in self.arrays.items() if view.axes == space)
