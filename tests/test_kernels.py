@@ -16,7 +16,7 @@ from normc_codegen.targets.numpy.module import Emitted
 from normc_ir.core.layout import in_c_order
 from normc_ir.core.node import placeholder
 from random_graphs import random_graph
-from support import normal
+from support import assert_accurate, double, normal, standardized
 
 ROWS, WIDTH = nc.f32["N", 96], nc.f32[96]
 
@@ -55,6 +55,46 @@ def test_emitted_files_pass_ruff(tmp_path):
         nc.compile(graph).save(tmp_path / f"kernel_{index}.py")
     result = python("-m", "ruff", "check", "--isolated", "--no-cache", tmp_path)
     assert result.returncode == 0, result.stdout
+
+
+IMAGES, CHANNELS = nc.f32["N", 64, 56, 56], [nc.f32[64]] * 2
+
+
+def group_norm(x, gamma, beta):
+    return nc.group_norm(x, 32, gamma, beta)
+
+
+@pytest.mark.parametrize(
+    ("graph", "most_lines"),
+    [
+        (nc.trace(nc.layer_norm, nc.f32["N", 768], nc.f32[768], nc.f32[768]), 130),
+        (nc.trace(nc.layer_norm, ROWS, WIDTH, WIDTH), 130),
+        (nc.trace(nc.layer_norm, nc.f32["B", "T", 96], WIDTH, WIDTH), 130),
+        (nc.trace(nc.batch_norm_train, IMAGES, *CHANNELS), 220),
+        (nc.trace(nc.batch_norm_train, nc.f32["N", 384], nc.f32[384], nc.f32[384]), 220),
+        (nc.vjp(nc.trace(group_norm, IMAGES, *CHANNELS)), 260),
+    ],
+    ids=lambda value: getattr(value, "name", None),
+)
+def test_a_file_is_short_and_plain(graph, most_lines):
+    source = nc.compile(graph).source
+    assert source.count("\n") <= most_lines
+    assert not re.findall(r"ctypes|mmap|weakref|sys\.|cache|global |\b[a-z_]+_\d+\b", source)
+
+
+def test_no_line_is_too_long():
+    graphs = [entry.graph() for entry in CATALOG.values()] + list(map(random_graph, range(150)))
+    for graph in *graphs, *map(nc.vjp, graphs[:80]):
+        assert max(map(len, nc.compile(graph).source.splitlines())) <= 100
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_files_results_own_their_memory_and_follow_the_input(order):
+    exec(nc.compile(nc.trace(nc.layer_norm, ROWS, WIDTH)).source, names := {})
+    x, gamma = np.array(normal(40_000, 96) + 30, order=order), normal(96)
+    y = names["layer_norm"](x, gamma)
+    assert y.base is None and y.strides == x.strides
+    assert_accurate(y, standardized(double(x), -1) * double(gamma))
 
 
 def test_the_text_is_the_same_on_every_run():
@@ -143,11 +183,11 @@ def test_several_outputs_in_place(target):
     [
         ("1e-05", "1e-06"),
         ("variance + 1e-05", "np.maximum(variance, 1e-05)"),
-        ("drift > 4 * variance", "drift > 1e9 * variance"),
-        ("while off_center(", "while False and off_center("),
-        ("over=range_errors, ", ""),
-        ("range(0, count, step)", "range(0, count - step + 1, step)"),
-        ("return (0,)", "return ()"),
+        ("mean > 2 * variance", "mean > 1e9 * variance"),
+        ("if everywhere(near", "if True or everywhere(near"),
+        ("sure = variance_plus_eps < 1e24", "sure = np.True_"),
+        ("range(0, N, step)", "range(0, N - step + 1, step)"),
+        ("if N > 1 else 0", "if N > 1 else slice(0)"),
         ("return y if", "x[...] = 0\n    return y if"),
         ("return y if", "return y.astype(F64) if"),
         ("return y if", "return y * F32.type(1.0001) if"),
@@ -194,7 +234,9 @@ def test_any_large_layout_is_copied_right(seed):
 def test_check_allows_a_rounded_sum_no_more_than_it_explains():
     kernel = nc.compile(nc.trace(lambda x, r: nc.layer_norm(x + r), ROWS, ROWS))
     assert nc.check(kernel).ok
-    source, count = re.subn(r"(?m)^(        variance = .*)$", r"\1 * 1.01", kernel.source)
+    source, count = re.subn(
+        r"(?m)^(        centered = np.subtract.*)$", r"\1 * 1.01", kernel.source
+    )
     assert count == 1  # in the branch that centres again
     assert not nc.check(edited(kernel, source)).ok
 

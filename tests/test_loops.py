@@ -33,7 +33,8 @@ def column_sums(x):
 def plain_loops(graph, *arrangements):
     planned = schedule(graph, arrangements, strips=True)
     arrays = planned.inputs + planned.outputs
-    return lower(planned, planned.plans[0].passes, arrays, has_fallback=False)
+    passes = [attrs.evolve(pass_, care=None) for pass_ in planned.plans[0].passes]  # for brevity
+    return lower(planned, passes, arrays)
 
 
 def loops(program, *shape):
@@ -43,7 +44,7 @@ def loops(program, *shape):
 def assert_has(program, expected):
     """The program is safe, and its text has these lines, at any depth."""
     verify(program)
-    text, expected = to_text(program), textwrap.dedent(expected).strip("\n")
+    text, expected = to_text(program) + "\n", textwrap.dedent(expected).strip("\n")
     assert any(f"\n{textwrap.indent(expected, '  ' * n)}\n" in text for n in range(9)), text
 
 
@@ -52,29 +53,34 @@ def test_plain_loops():
         loops(shares, 100, 64),
         """
         for block in parallel(1):
-          attempt:
-            for i0 in rows(0, 100):
-              total: f32[]
-              sweep:
-                total.2: f32[], a sum of nothing
-                for i1 in lanes(0, 64):
-                  x.2 = x[i0, i1]
-                  total.2 += x.2
-                total <- total.2
-              scale: f32[]
-              sweep:
-                total.2 = total
-                scale.2 = 1.0 / total.2
-                scale <- scale.2
-              sweep:
-                scale.2 = scale
-                for i1 in lanes(0, 64):
-                  x.2 = x[i0, i1]
-                  scale.3 = x.2 * scale.2
-                  y[i0, i1] <- scale.3
-          out of range:
+          for i0 in rows(0, 100):
+            x_sum: f32[]
+            sweep:
+              x_sum.2: f32[], a sum of nothing
+              for i1 in lanes(0, 64):
+                x.2 = x[i0, i1]
+                x_sum.2 += x.2
+              x_sum <- x_sum.2
+            inverse_x_sum: f32[]
+            sweep:
+              x_sum.2 = x_sum
+              inverse_x_sum.2 = 1.0 / x_sum.2
+              inverse_x_sum <- inverse_x_sum.2
+            sweep:
+              inverse_x_sum.2 = inverse_x_sum
+              for i1 in lanes(0, 64):
+                x.2 = x[i0, i1]
+                scaled_x = x.2 * inverse_x_sum.2
+                y[i0, i1] <- scaled_x
         """,
     )
+
+
+def test_a_block_notes_its_doubts():
+    planned = schedule(nc.trace(shares, nc.f32[100, 64]), strips=True)
+    program = lower(planned, planned.plans[0].passes, planned.inputs + planned.outputs)
+    assert_has(program, "sure: bool[100]\nin_doubt: bool[]\nin_doubt <- False\nattempt:")
+    assert_has(program, "in doubt:\n  for i0 in range(0, 100):\n    if not(sure[i0]):")
 
 
 def test_tiling():
@@ -82,22 +88,22 @@ def test_tiling():
         transforms.tile_rows(loops(shares, 100, 64)),
         """
         for tile in rows(0, 100, 32):
-          total: f32[32]
-          scale: f32[32]
+          x_sum: f32[32]
+          inverse_x_sum: f32[32]
           sweep:
             for i0 in range(0, min(32, 100 - tile)):
               i0.2 = tile + i0
-              total.2: f32[], a sum of nothing
+              x_sum.2: f32[], a sum of nothing
               for i1 in lanes(0, 64):
                 x.2 = x[i0.2, i1]
-                total.2 += x.2
-              total[i0] <- total.2
+                x_sum.2 += x.2
+              x_sum[i0] <- x_sum.2
           sweep:
             for i0 in lanes(0, min(32, 100 - tile)):
               i0.2 = tile + i0
-              total.2 = total[i0]
-              scale.2 = 1.0 / total.2
-              scale[i0] <- scale.2
+              x_sum.2 = x_sum[i0]
+              inverse_x_sum.2 = 1.0 / x_sum.2
+              inverse_x_sum[i0] <- inverse_x_sum.2
         """,
     )
     long_rows = loops(shares, 100, 640)
@@ -106,28 +112,28 @@ def test_tiling():
 
 def test_reading_ahead():
     program = transforms.read_ahead(loops(shares, 100, 64))
-    assert_has(program, "total: f32[]\nfor i0 in range(0, 1):\n  sweep:")
+    assert_has(program, "x_sum: f32[]\nfor i0 in range(0, 1):\n  sweep:")
     assert_has(
         program,
         """
         sweep:
-          scale.2 = scale
+          inverse_x_sum.2 = inverse_x_sum
           ahead = min(i0 + 1, 99)
-          total.2: f32[], a sum of nothing
+          x_sum.2: f32[], a sum of nothing
           for i1 in lanes(0, 64):
             x.2 = x[i0, i1]
-            scale.3 = x.2 * scale.2
+            scaled_x = x.2 * inverse_x_sum.2
             x.3 = x[ahead, i1]
-            y[i0, i1] <- scale.3
-            total.2 += x.3
-          total <- total.2
+            y[i0, i1] <- scaled_x
+            x_sum.2 += x.3
+          x_sum <- x_sum.2
         """,
     )
 
 
 def test_prefetching():
     program = transforms.prefetch(loops(shares, 100, 64))
-    assert_has(program, "prefetch x[i0, i1] + 4096 bytes\nx.2 = x[i0, i1]\ntotal.2 += x.2")
+    assert_has(program, "prefetch x[i0, i1] + 4096 bytes\nx.2 = x[i0, i1]\nx_sum.2 += x.2")
     assert to_text(program).count("prefetch") == 1
     sliced = plain_loops(nc.trace(shares, nc.f32[100, 64]), Arrangement(gaps=((0, None),)))
     assert_has(transforms.prefetch(sliced), "prefetch x[i0 + 16, i1]")
@@ -142,12 +148,12 @@ def test_jamming():
         """
         for top in range(0, 100, 16):
           for i1 in lanes(0, 40):
-            total_so_far.2: f32[], a sum of nothing
+            x_sum_so_far.2: f32[], a sum of nothing
             for i0 in range(0, min(16, 100 - top)):
               i0.2 = top + i0
               x.2 = x[i0.2, i1]
-              total_so_far.2 += x.2
-            total_so_far[i1] += total_so_far.2
+              x_sum_so_far.2 += x.2
+            x_sum_so_far[i1] += x_sum_so_far.2
         """,
     )
 
@@ -157,18 +163,18 @@ def test_summing_in_runs():
         transforms.sum_in_runs(loops(column_sums, 100, 40), 128),
         """
         for run in range(0, 100, 64):
-          total_so_far_run: f32[40]
+          x_sum_so_far_run: f32[40]
           sweep:
             for column in lanes(0, 40):
-              total_so_far_run[column] <- 0.0
+              x_sum_so_far_run[column] <- 0.0
           for i0 in range(0, min(64, 100 - run)):
             i0.2 = run + i0
             for i1 in lanes(0, 40):
               x.2 = x[i0.2, i1]
-              total_so_far_run[i1] += x.2
+              x_sum_so_far_run[i1] += x.2
           sweep:
             for column in lanes(0, 40):
-              total_so_far[column] += total_so_far_run[column]
+              x_sum_so_far[column] += x_sum_so_far_run[column]
         """,
     )
 
@@ -185,24 +191,24 @@ def test_vectorizing():
     assert_has(
         transforms.vectorize(loops(column_sums, 37), 128),
         """
-        total.2: f32[32]
-        total.2[0 :+ 32] <- 0.0
+        x_sum.2: f32[32]
+        x_sum.2[0 :+ 32] <- 0.0
         for i0 in range(0, 6, 32):
           x.2 = x[i0 :+ 32]
-          total.2[0 :+ 32] <- total.2[0 :+ 32] + x.2
+          x_sum.2[0 :+ 32] <- x_sum.2[0 :+ 32] + x.2
         sweep:
           i0 = 32
           x.2 = x[i0 :+ 5 of 8]
-          total.2[0 :+ 8] <- where(first_lanes(5), total.2[0 :+ 8] + x.2, total.2[0 :+ 8])
-        total <- lane_sum(total.2[0 :+ 32])
+          x_sum.2[0 :+ 8] <- where(first_lanes(5), x_sum.2[0 :+ 8] + x.2, x_sum.2[0 :+ 8])
+        x_sum <- lane_sum(x_sum.2[0 :+ 32])
         """,
     )
 
 
 def test_bypassing_the_cache():
     program = transforms.bypass_cache(transforms.vectorize(loops(shares, 100, 70), 128))
-    assert_has(program, "y[i0, i1 :+ 32] <- scale.3 past the cache")
-    assert_has(program, "y[i0, i1 :+ 6 of 8] <- scale.3")
+    assert_has(program, "y[i0, i1 :+ 32] <- scaled_x past the cache")
+    assert_has(program, "y[i0, i1 :+ 6 of 8] <- scaled_x")
 
 
 def test_reusing_scratch():
@@ -265,7 +271,7 @@ def test_a_tiles_scratch_may_not_be_indexed_by_the_row():
     def by_row(x):
         return x.buffer.at(row) if isinstance(x, Element) and x.buffer.shape == (32,) else x
 
-    with pytest.raises(VerifierError, match="index 0 of total is in range"):
+    with pytest.raises(VerifierError, match="index 0 of x_sum is in range"):
         verify(attrs.evolve(program, body=rewrite_expressions(program.body, by_row)))
 
 

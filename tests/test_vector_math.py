@@ -139,10 +139,16 @@ def test_masks_and_zeros_cause_no_redo(processor):
         return np.exp(x), np.maximum(x, 0) ** 1.7
 
     kernel = nc.compile(nc.trace(program, nc.f32["N"]), "native")
-    results = kernel(np.float32([0, -1e4, -1e30, -np.inf]))
+    results = kernel(np.float32([0, -200, -1e30, -np.inf]))
     np.testing.assert_array_equal(results, [[1, 0, 0, 0], [0, 0, 0, 0]])
     assert not kernel.function.has_fallback
-    kernel(np.float32([-100]))
+
+
+def test_only_a_row_in_doubt_causes_a_redo(processor):
+    kernel = nc.compile(nc.trace(nc.layer_norm, nc.f32["N", 3]), "native")
+    kernel(np.float32([[1, 2, 3], [0, 0, 0], [7e4, 7e4, 7e4], [1e-30, 0, 0]]))
+    assert not kernel.function.has_fallback
+    kernel(np.float32([[1e30, 2, 3]]))
     assert kernel.function.has_fallback
 
 

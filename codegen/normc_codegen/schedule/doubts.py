@@ -74,7 +74,7 @@ class Doubter:
         # A later pass cannot make up for the rounding of these.
         exacting: set[Storage] = set().union(*needs.values())
         unwritten, delicate, done = set[Storage](), set[Storage](), []
-        watcher = Watcher(passes, self.work)
+        watcher = Watcher(passes, self.work, self.work != f64 or self.has_rescue)
         extremes = set() if self.work == f64 else _rounded_extremes(passes)
         for pass_ in reversed(passes):
             written = {write.view.storage for write in pass_.writes}

@@ -82,6 +82,10 @@ class _Range:
     is_spoiled: bool = False  # it may be NaN or infinite where the true value is an ordinary number
 
 
+def _scale_of(dtype: DType) -> int:
+    return 8 if dtype == f64 else 1
+
+
 def _power_of_ten(exponent: float) -> float:
     """The nearest to 2 ** exponent on the side of 1, so that emitted limits read well."""
     return float(f"1e{int(exponent * math.log10(2))}")
@@ -112,14 +116,13 @@ def _is_below_its_maximum(x: Value) -> bool:
 class _Analysis:
     def __init__(
         self,
+        watcher: "Watcher",
         pass_: Pass,
-        work: DType,
-        temporaries: dict[Storage, _Range],
         delicate: Collection[Storage],
         bounding: _Bounding,
     ) -> None:
-        self.pass_, self.temporaries, self.bounding = pass_, temporaries, bounding
-        self.scale = 8 if work == f64 else 1
+        self.watcher, self.pass_, self.bounding = watcher, pass_, bounding
+        self.scale = _scale_of(watcher.work)
         self.limit = _LIMIT * self.scale
         self.large = {space for space in pass_.spaces if space}
         self.ranges: dict[Value, _Range] = {}
@@ -191,9 +194,9 @@ class _Analysis:
             case Indicator():
                 return _Range(0, is_signed=False)
             case Load():
-                top: float = 16 if value.dtype == f16 else _LIMIT * (8 if value.dtype == f64 else 1)
+                top: float = 16 if value.dtype == f16 else _LIMIT * _scale_of(value.dtype)
                 is_rounded = top > self.limit or reads_temporary(value)
-                known = self.temporaries.get(value.view.storage)
+                known = self.watcher.temporaries.get(value.view.storage)
                 return known or _Range(top, is_finite=False, may_underflow=is_rounded)
             case Center():
                 return _Range(self.limit / 2)
@@ -317,11 +320,12 @@ class _Analysis:
         for x in numbers:
             if is_tied or (self.ranges[x].is_spoiled and not passes_faults):
                 self.watch(x, self.limit)
-        if self.scale == 1 and (value.is_bool or applies(value, ops.sign)):
+        if self.watcher.can_restore and (value.is_bool or applies(value, ops.sign)):
             # Large values are not tested, since their true zeros would look the same.
             tiny = [x for x in numbers if self.ranges[x].may_underflow and x.axes not in self.large]
-            if tiny and all(self.ranges[x].bottom < -_TERM for x in numbers):
-                self.watch(tiny[0], bottom=-_TERM)
+            least = -_TERM * self.scale
+            if tiny and all(self.ranges[x].bottom < least for x in numbers):
+                self.watch(tiny[0], bottom=least)
         found = [self.ranges[x] for x in numbers]
         is_finite, is_spoiled = all(x.is_finite for x in found), any(x.is_spoiled for x in found)
         if value.is_bool or applies(value, ops.sign, ops.tanh):
@@ -367,29 +371,31 @@ class _Analysis:
 
 def least_total(work: DType) -> float:
     """A smaller sum may have lost its terms to underflow."""
-    return _power_of_ten(-_TERM * (8 if work == f64 else 1))
+    return _power_of_ten(-_TERM * _scale_of(work))
 
 
 class Watcher:
     """Finds the watches for the passes of one plan."""
 
-    def __init__(self, passes: Iterable[Pass], work: DType) -> None:
-        self.work, self._temporaries = work, dict[Storage, _Range]()
-        top = _LIMIT * (8 if work == f64 else 1)
+    def __init__(self, passes: Iterable[Pass], work: DType, can_restore: bool) -> None:
+        """`can_restore` says whether a redo has more range."""
+        self.work, self.can_restore, self.temporaries = work, can_restore, dict[Storage, _Range]()
+        top = _LIMIT * _scale_of(work)
         for pass_ in passes:
             if pass_.settling:  # a pivot is a number of the work type
-                self._temporaries[pass_.settling.pivot] = _Range(top)
+                self.temporaries[pass_.settling.pivot] = _Range(top)
             for write in pass_.accumulations:
                 first, *others = factors_summed(write.value)
                 if others == [first] or applies(first, ops.exp, ops.abs_):
                     unsigned = _Range(4 * top, -math.inf, False, False, True)
-                    self._temporaries[write.view.storage] = unsigned
+                    self.temporaries[write.view.storage] = unsigned
 
     def watches(self, pass_: Pass, delicate: Collection[Storage], only_small: bool) -> list[Watch]:
         """`delicate` has the temporaries in which a later pass would feel an underflow."""
-        analyse = functools.partial(_Analysis, pass_, self.work, self._temporaries, delicate)
+        analyse = functools.partial(_Analysis, self, pass_, delicate)
         found = analyse(_Bounding.SUSPECT)
-        if only_small:
+        data = (view for view in pass_.loads if view.storage.role is not Role.TEMPORARY)
+        if only_small and any(view.axes in found.large for view in data):
             return [watch for watch in found.needed if watch.value.axes not in found.large]
         others = map(analyse, (_Bounding.NONE, _Bounding.ALL)) if found.cost[0] else ()
         return min([found, *others], key=lambda analysis: analysis.cost).needed

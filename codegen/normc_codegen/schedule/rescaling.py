@@ -175,6 +175,8 @@ class _Rescaler:
             )
             scaled = self.apply(ops.multiply, self.build.with_inputs(value, digits), rest)
             return _Scaled(scaled, self.whole(exponent), 1)
+        if applies(value, ops.where) and not self.build.is_large(value.axes):
+            return on(digits, self.apply(ops.where, digits[0], *exponents[1:]), grain)
         if value.is_bool or applies(
             value, ops.add, ops.subtract, ops.maximum, ops.minimum, ops.where
         ):

@@ -79,7 +79,7 @@ def words_for(value: Value, names: Mapping[Value, str], depth: int = _DEPTH) -> 
     if isinstance(value, Total):
         return [*own, f"{subject}_{value.merge.name}"]
     if value.is_bool:
-        return [*own, "mask", f"{subject}_mask", f"{subject}_{op_name(value)}"]
+        return [*own, "mask", f"{subject}_mask", f"{subject}_test", f"{subject}_{op_name(value)}"]
     if _is_centered(value):
         return [*own, "centered", f"centered_{subject}"]
     if applies(value, ops.sqrt):
@@ -91,7 +91,7 @@ def words_for(value: Value, names: Mapping[Value, str], depth: int = _DEPTH) -> 
     if applies(value, ops.divide) and number_of(first) == 1:
         return [*own, f"inverse_{subject}"]
     if applies(value, *_PRODUCTS) or isinstance(value, Indicator):
-        return [*own, f"scaled_{subject}", "_by_".join(nouns), f"rescaled_{subject}"]
+        return [*own, f"scaled_{subject}", f"rescaled_{subject}", "_by_".join(nouns)]
     adjective = _ADJECTIVES.get(op_name(value), op_name(value))
     return [*own, *(f"{word}_{subject}" for word in (adjective, "adjusted", "final"))]
 

@@ -16,6 +16,7 @@ from normc_ir.core.graph import Graph, walk
 from normc_ir.core.node import Node, placeholder
 from normc_ir.core.types import f32, f64, promote
 from normc_ir.ops.composites import center, correct, mean_residual, standardize, variance
+from normc_ir.passes.shifts import hold_shifts_constant
 from normc_ir.passes.simplify import open_composites, optimize
 
 Wrt = str | Sequence[str] | None
@@ -64,7 +65,7 @@ def _prepare(transform: str, graph: Graph, wrt: Wrt) -> tuple[Graph, list[Node]]
             f"{list(floats)}; got {unknown[0] if unknown else wrt!r}"
         )
     # Recognising x - mean(x) first is what keeps the derivatives of hand-written norms accurate.
-    opened = _optimize(open_composites(graph, [standardize]))
+    opened = hold_shifts_constant(_optimize(open_composites(graph, [standardize])))
     return opened, [floats[name] for name in names]  # type: ignore[index]
 
 

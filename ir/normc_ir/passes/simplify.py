@@ -110,6 +110,8 @@ def simplify(node: Node) -> Node:
         return first
     if op is ops.multiply and literal(first) == 1:
         return last
+    if op is ops.logical_and and literal(last) is not None:
+        return first if literal(last) else last
     if op is ops.where and (condition := literal(first)) is not None:
         return node.inputs[1] if condition else last
     return node

@@ -151,7 +151,7 @@ class BlockWriter:
         spreads = any(x.axes and last not in x.axes for value in self.buffers for x in value.inputs)
         if spreads and not is_at_most(last.size, least - 1):
             cases.append("" if isinstance(last.size, int) else f"{name}.shape[-1] >= {least}")
-        if len(buffer.space) == 2 and self.parameters.matrix:
+        if len(buffer.space) == 2 and self.parameters.matrix and self.pass_.cut:
             cases.append(f"{name}.strides[0] < {name}.strides[-1]")
         if cases:
             either = " or ".join(cases) if all(cases) else ""
@@ -195,7 +195,7 @@ class BlockWriter:
         self.lines.append(text + note if axes and len(text + note) < LINE_LENGTH - 4 else text)
 
     def assign(self, words: list[str], expression: Expression, axes: Axes) -> Expression:
-        name = self.scope.claim(*words)
+        name = self.scope.claim(*words, *(f"{order}_{words[-1]}" for order in ("second", "third")))
         self.statement(f"{name} = {expression.text}", axes)
         return Expression(name)
 

@@ -52,7 +52,7 @@ class _Emitter:
             is_by_columns = f"np.isfortran({context.views[matrix]})"
             step = f"{int(step) * machine.FORTRAN_BLOCKS} if {is_by_columns} else {step}"
         is_by_rows = all(space[:1] == cut and space[1:] for space in pass_.spaces)
-        if is_by_rows and not pass_.accumulations:
+        if is_by_rows and not pass_.accumulations and any(pass_.stages.values()):
             count_text, opening = context.dim(count), []
             if not step.isdigit():
                 name = context.scope.claim("step", f"{function.name}_step")

@@ -67,7 +67,7 @@ class Context:
             is_constant = storage.role is Role.CONSTANT
             name = storage.name.upper() if is_constant else storage.name
             self.storages[storage] = self.scope.claim(
-                name, f"{name}_{'out' if storage.role is Role.OUTPUT else 'again'}"
+                name, *(f"{order}_{name}" for order in ("second", "third", "fourth"))
             )
             if is_constant:
                 self.constants.append(f"{self.storages[storage]} = {_spell_constant(storage)}")

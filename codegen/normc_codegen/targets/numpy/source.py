@@ -146,8 +146,12 @@ def fitted(lines: Iterable[str]) -> list[str]:
         opened = sum(map(bare.count, "([")) - sum(map(bare.count, ")]"))
         levels = (len(code) - len(code.lstrip())) // 4
         room = LINE_LENGTH - 4 * levels
-        if len(code) <= LINE_LENGTH or opened:
+        targets = re.fullmatch(r"([\w, ]+) = (.*)", code.lstrip())
+        if len(code) <= LINE_LENGTH:
             result.append(line if len(line) <= LINE_LENGTH else code)
+        elif targets and not depth and len(targets[1]) > room - 30 and ", " in targets[1]:
+            names, value = (indent(_broken(text, room - 4)) for text in targets.groups())
+            result += indent(["(", *names, ") = (", *value, ")"], levels)
         elif depth:
             result += indent(_broken(code.lstrip(), room), levels)
         else:
