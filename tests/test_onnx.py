@@ -31,7 +31,9 @@ PREFIXES = (
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # from the cases of other ops
     CASES = [
-        case for case in collect_testcases() if case.name.removeprefix("test_").startswith(PREFIXES)
+        case
+        for case in collect_testcases(None)
+        if case.name.removeprefix("test_").startswith(PREFIXES)
     ]
 
 
@@ -50,7 +52,7 @@ def model_of(signature, body, opset=21, functions=""):
 
 
 def test_all_of_onnxs_cases_are_found():
-    assert len(CASES) >= 122
+    assert len(CASES) >= (108 if onnx.__version__.startswith("1.18") else 122)
 
 
 @pytest.mark.parametrize("runner", ["interpreter", "numpy", "native"])
