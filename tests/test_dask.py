@@ -31,6 +31,13 @@ def test_any_chunking(name, chunks):
         assert_accurate(got, expected)
 
 
+def test_a_program_sees_an_integer_dtype():
+    program = nc.jit(lambda u: u / 255 if u.dtype == np.uint8 else u)
+    assert (
+        program(da.full((4, 2), 255, dtype=np.uint8, chunks=2)).compute().tolist() == [[1, 1]] * 4
+    )
+
+
 def test_nothing_is_computed_early_and_chunks_are_kept():
     def explode(block):
         raise AssertionError

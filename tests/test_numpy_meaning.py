@@ -129,6 +129,9 @@ DARK = np.uint8([10])
         (lambda x: (x - DARK) / 0.001, np.uint8([250])),
         (lambda a: a.astype(F32) / abs(a).max(), np.int16([3, -6])),
         (lambda m: m.astype(int).sum() * F32(2), np.array([True, True])),
+        (lambda h: h * np.prod(h.shape[:-1]), np.full((300, 4), 60000, F16)),
+        (lambda x: x * {"n3": 2}.get(f"n{x.shape[0]}", 1), np.ones((3, 2), F32)),
+        (lambda x: x if np.isscalar(x.max()) and isinstance(x.size / 2, float) else -x, F32([[1]])),
         (lambda t: t / 1e9, 2**60 + np.arange(4)),
     ],
 )
@@ -147,6 +150,12 @@ def test_integers_that_float64_cannot_tell_apart_are_refused():
             jitted(times)
     with pytest.raises(nc.ArgumentError, match=r"argument 1 must hold integers below"):
         nc.jit(lambda n: (times + n) - times)(np.arange(4))
+
+
+def test_a_number_is_told_from_an_array_with_no_axes():
+    program = nc.jit(lambda x, s: x * s if isinstance(s, float) else x)
+    for s, expected in [(np.float64(2), 2), (np.array(2.0), 1), (2.0, 2), (np.float32(2), 1)] * 2:
+        assert program(np.ones(1), s) == expected
 
 
 def test_a_program_cannot_hide_a_refusal():

@@ -74,6 +74,12 @@ class C: g = lambda s, x: x * e|class D(C): g = lambda s, x: super().g(x)|e = 2;
 class C(nc.layers.RMSNorm): pass|n = C(4); f = lambda x: n(x) -- n.weight[1] = 3
 @dataclasses.dataclass|class C: e: float|c = C(2); f = lambda x: x * [c][0].e -- c.e = 3
 class C(typing.NamedTuple): e: list|c = C([2]); f = lambda x: x * c.e[0] -- c.e[0] = 3
+class M(type): __call__ = lambda k: c|C = M("C", (), {}); c = 2; f = lambda x: x * C() -- c = 3
+class M(type): __getattr__ = lambda *_: c|C = M("C", (), {}); c = 2; f = lambda x: x * C.e -- c = 3
+class M(type): e = property(lambda k: c)|C = M("C", (), {}); c = 2; f = lambda x: x * C.e -- c = 3
+n = {}; exec("class C: pass", n); c = n["C"](); f = lambda x: x * getattr(c, "e", 2) -- c.e = 3
+class C: __e__ = [2]|c = C(); f = lambda x: x * getattr(c, "__e__")[0] -- C.__e__[0] = 3
+class C:| def __init__(s): s.e = e|e = 2; c = C(); f = lambda x: x * type(c)().e -- e = 3
 class C(enum.Enum): A = 1; B = 2|c = C.A; f = lambda x: x if c is C.A else -x -- c = C.B
 """
 # These hide their state, so the function is traced on every call.
@@ -82,6 +88,7 @@ c = types.SimpleNamespace(e=2); f = lambda x: (lambda e: x * e)(**vars(c)) -- c.
 c = collections.UserDict(e=2); f = lambda x: x * c["e"] -- c["e"] = 3
 c = collections.deque([2]); f = lambda x: x * c[0] -- c[0] = 3
 d = {"e": 2}; c = types.MappingProxyType(d); f = lambda x: x * c["e"] -- d["e"] = 3
+class C: pass|class D(C): e = 2|f = lambda x: x * C.__subclasses__()[0].e -- D.e = 3
 c = bytearray([2]); f = lambda x: x * c[0] -- c[0] = 3
 c = np.array([[2], None], object); f = lambda x: x * c[0][0] -- c[0][0] = 3
 c = 2; f = lambda x: x * globals()["c"] -- c = 3
@@ -218,6 +225,12 @@ def test_a_changing_float_becomes_an_input(dtype, compiled, target):
         assert_accurate(got, expected)
     assert len(compiled) <= 3
     assert_accurate(jitted.kernel(x, c)(x), expected)
+
+
+def test_a_tiny_number_becomes_an_input_in_float64(compiled):
+    jitted, x = nc.jit(lambda x, c: x * c), np.ones(2)
+    assert [jitted(x, 10.0**-n)[0] for n in range(40, 50)] == [10.0**-n for n in range(40, 50)]
+    assert len(compiled) <= 3
 
 
 def test_a_shared_kernel_keeps_numbers_beyond_float32(target):

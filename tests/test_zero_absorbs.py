@@ -121,6 +121,10 @@ def test_a_maximum_takes_the_slopes_of_its_candidates_alone():
     assert first.hi - first.lo < 1e-12
 
 
+def test_a_deviation_that_may_be_zero_stays_small():
+    assert nc.bounds.enclose(nc.trace(lambda x: x.std(), nc.f64[3]), np.full(3, 2.0)).hi < 1e-14
+
+
 def test_bounds_on_a_gradient_hold_its_real_value():
     graph = nc.grad(nc.trace(lambda x: (x / 3).sum() + (x * 0.1 * 0.3).mean(), nc.f64[7]))
     box = nc.bounds.enclose(graph, np.zeros(7))

@@ -94,6 +94,8 @@ class Builder:
         numbers = list(map(number_of, inputs))
         if op is ops.where and numbers[0] is not None:
             return inputs[1 if numbers[0] else 2]
+        if op is ops.where and inputs[1] is inputs[2]:
+            return inputs[1]
         if None not in numbers:
             assert op.evaluate is not None
             with np.errstate(all="ignore"):

@@ -134,7 +134,7 @@ def _traced(function: Callable[..., Any], values: dict[str, Any]) -> Program:
         if p.kind is p.POSITIONAL_ONLY and p.name in keywords
     ]
     if has_types:
-        graph, needs_exact_integers = record_call(function, (tuple(positional), keywords))
+        graph, needs_exact_integers, _ = record_call(function, (tuple(positional), keywords))
         return Program(graph, arrays, needs_exact_integers)
     lists = {name: x for name, x in values.items() if isinstance(x, list)}
     call = Jitted(function).specialize(tuple(positional), keywords)

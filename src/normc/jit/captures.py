@@ -5,6 +5,7 @@ give the same graph. Where it meets something whose state it cannot see, such as
 a file or a clock, it gives up, and the function is traced on every call.
 """
 
+import abc
 import builtins
 import functools
 import inspect
@@ -37,8 +38,13 @@ _MISSING = object()
 _ONLY_WRITE = {(list, "append"), (list, "extend"), (set, "add")}
 _METHODS = FunctionType, staticmethod, classmethod
 _TUPLE_FIELD = type(Uses.globals)  # of any named tuple
-# These have run before an instance exists, or only describe it.
-_IDLE_METHODS = {"__new__", "__init__", "__post_init__", "__repr__", "__replace__", "_abc_impl"}
+_CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}  # they have run, once an instance exists
+# These only describe a class or its instances.
+_BOOKKEEPING = {
+    *("__repr__", "__replace__", "_abc_impl", "__abstractmethods__", "__annotations__"),
+    *("__annotate_func__", "__annotations_cache__", "__orig_bases__", "__type_params__"),
+    *("__dataclass_fields__", "__dataclass_params__", "__attrs_attrs__", "__attrs_props__"),
+}
 
 
 def _items(container: Any) -> list[Any]:
@@ -84,12 +90,16 @@ class Captures:
         self._pending: deque[tuple[Any, Path | None]] = deque()
         self._seen: dict[tuple[int, Path | None], Any] = {}
         self._bystander_bytes = 0
+        self._constructors: list[Any] = []  # of the objects seen, in case the function makes more
+        self._finds_classes = False
         self._visit_call(function, fixed)
         while self._pending and len(self._seen) < _MOST_VALUES:
             value, path = self._pending.popleft()
             if (id(value), path) not in self._seen and value is not _MISSING:
                 self._seen[id(value), path] = value
                 self._visit(value, path)
+            while self._finds_classes and self._constructors:
+                self._follow(self._constructors.pop())
         self.is_complete &= not self._pending
 
     def guard(self) -> Guard:
@@ -158,7 +168,7 @@ class Captures:
         ):
             self._follow(value.__wrapped__)
         elif isinstance(value, type):
-            self._visit_class(value, ())
+            self._visit_class(value, may_be_called=True)
         else:
             self._visit_object(value)
 
@@ -219,25 +229,27 @@ class Captures:
             return
         self._require("{}({}) is {}", type, value, kind)
         if kind.__dictoffset__:
-            self._visit_items(self._attribute(value, "__dict__"))
+            attributes = self._attribute(value, "__dict__")
+            self.is_complete &= attributes is not _MISSING
+            self._visit_items(attributes if self.is_complete else ())
         for base in kind.__mro__:
             slots = [k for k, x in vars(base).items() if type(x) is MemberDescriptorType]
             self._follow_all([self._attribute(value, k) for k in slots if k != "__dict__"])
             self.may_be_written |= bool(slots)
-        self._visit_class(kind, _IDLE_METHODS)
+        self._visit_class(kind, may_be_called=False)
 
-    def _visit_class(self, kind: type, idle: Iterable[str]) -> None:
-        for base in kind.__mro__:
-            if base not in PLAIN_BASES and not is_pure(base):
-                self.may_be_written = True
-                self._require("{}({}, {})", _holds, vars(base), _items(vars(base)))
-                self._follow_all(
-                    value
-                    for name, value in vars(base).items()
-                    if name not in idle
-                    and type(value) is not _TUPLE_FIELD
-                    and (callable(value) or hasattr(value, "__get__") or name[:2] != "__")
-                )
+    def _visit_class(self, kind: type, may_be_called: bool) -> None:
+        for base in *kind.__mro__, *inspect.getmro(type(kind)):  # its metaclass answers for it too
+            if base in PLAIN_BASES or base is abc.ABCMeta or is_pure(base):
+                continue
+            self.may_be_written = True
+            self._require("{}({}, {})", _holds, vars(base), _items(vars(base)))
+            self._finds_classes |= classmethod in map(type, vars(base).values())
+            for name, value in vars(base).items():
+                if name in _CONSTRUCTORS and not may_be_called:
+                    self._constructors.append(value)
+                elif name not in _BOOKKEEPING and type(value) is not _TUPLE_FIELD:
+                    self._follow_all([value])
 
     def _visit_call(self, function: Any, fixed: Mapping[str, Any]) -> None:
         """`fixed` has those of its arguments whose values are known, by name."""
@@ -254,6 +266,7 @@ class Captures:
         code = function.__code__
         uses = uses_in(code)
         self.is_complete &= not uses.reaches_out
+        self._finds_classes |= uses.finds_classes
         self._require("{}.__code__ is {}", function, code)
         for name in "__defaults__", "__kwdefaults__":
             if getattr(function, name):

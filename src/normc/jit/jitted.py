@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from operator import call, is_
 from types import MethodType
 from typing import Any, NamedTuple
@@ -150,7 +150,7 @@ class Jitted:
     def specialize(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Specialized:
         """The kernel has no further inputs, and serves as many leading sizes as the program can."""
         layout, values = self._arguments(args, kwargs)
-        trace = self._trace(layout, values, runs_once=False)
+        trace = self._trace(layout, values, (*args, *kwargs.values()), runs_once=False)
         shared = self._kernels.any(trace.graph)
         kernel = self._kernels.exact(trace.graph) if shared.constants else shared.kernel
         return Specialized(kernel, _arrays_in(values), trace.needs_exact_integers)
@@ -177,7 +177,7 @@ class Jitted:
                 isinstance(value, np.floating | np.ndarray)
                 and type(array := _plain(value)) is np.ndarray
             ):
-                parts += array.dtype, array.shape
+                parts += kind, array.dtype, array.shape
                 given.append(array)
             else:
                 parts.append(fixed_key(value))
@@ -209,7 +209,7 @@ class Jitted:
         layout, named = self._arguments(
             tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
         )
-        trace = self._trace(layout, named, runs_once=True)
+        trace = self._trace(layout, named, (*args, *kwargs.values()), runs_once=True)
         kernel, constants = self._kernels.any(trace.graph)
         found = Specialized(kernel, _arrays_in(named), trace.needs_exact_integers)
         converters = list(map(found.converter, range(len(found.arrays))))
@@ -265,8 +265,12 @@ class Jitted:
             raise located(error) from None
         return (positional, tuple(keywords.items())), values
 
-    def _trace(self, layout: Layout, values: dict[str, Any], runs_once: bool) -> Trace:
-        tries = list(signatures(values, self.symbolic_axes(values)))
+    def _trace(
+        self, layout: Layout, values: dict[str, Any], given: Sequence[Any], runs_once: bool
+    ) -> Trace:
+        names = *layout[0], *(name for _, name in layout[1])
+        scalars = {name for name, x in zip(names, given, strict=True) if isinstance(x, np.generic)}
+        tries = list(signatures(values, self.symbolic_axes(values), scalars))
         return self._traces.find(layout, tries, runs_once)
 
 

@@ -14,7 +14,7 @@ from types import (
     NotImplementedType,
     SimpleNamespace,
 )
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -28,13 +28,14 @@ _ENUMS = enum.Enum, enum.ReprEnum, enum.IntEnum, enum.StrEnum
 PLAIN_BASES = frozenset({object, SimpleNamespace, abc.ABC, Generic, *_ENUMS, *SCALARS, *CONTAINERS})
 
 _STATELESS = (
-    *(np.number, np.bool_, np.dtype, np.finfo, np.iinfo, DType, TensorType),
+    *(np.number, np.bool_, np.dtype, np.finfo, np.iinfo, DType, TensorType, TypeVar),
     *(GetSetDescriptorType, MemberDescriptorType, NotImplementedType),
 )
 _PURE_PACKAGES = {
     *(*OWN_PACKAGES, "numpy", "ml_dtypes"),
     *("math", "builtins", "_operator", "itertools", "enum"),
 }
+_MADE_BY_PYTHON = 1 << 9  # among a class's flags
 _IMPURE = {
     *("open", "input", "eval", "exec", "globals", "locals", "vars", "id", "__import__"),
     *("load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap", "open_memmap"),
@@ -63,5 +64,7 @@ def is_pure(value: Any) -> bool:
         module = value.__module__
     else:
         return False
+    if module == "builtins" and getattr(value, "__flags__", 0) & _MADE_BY_PYTHON:
+        return False  # `exec` gives its classes that module
     parts = str(module).split(".")
     return parts[0] in _PURE_PACKAGES and "random" not in parts and value.__name__ not in _IMPURE

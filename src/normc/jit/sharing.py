@@ -181,7 +181,8 @@ class Kernels:
         lifted = {
             position: node
             for position, node in enumerate(nodes)
-            if position in history.constants and (node.shape or fits_float32(node.params["value"]))
+            if position in history.constants
+            and (node.shape or f64 in found.graph.precisions or fits_float32(node.params["value"]))
         }
         kept = (None if i in lifted else value for i, value in enumerate(found.constants))
         kernel = self._kernels.fetch(

@@ -9,7 +9,7 @@ import numpy as np
 
 from normc.jit.purity import is_stateless
 from normc.tracing.dtypes import is_integer
-from normc.tracing.trace import IntegerType
+from normc.tracing.trace import GivenType
 from normc_ir.core.types import TensorType, as_dtype, f64
 
 # Maps a call's arguments, by name, to the axes of each array that should be symbolic.
@@ -58,10 +58,12 @@ def leading_axes(arguments: dict[str, Any]) -> dict[str, Collection[int]]:
 
 
 def array_type(dtype: np.dtype[Any], dims: Any) -> TensorType:
-    return IntegerType(f64, dims, dtype) if is_integer(dtype) else as_dtype(dtype)[dims]
+    return GivenType(f64, dims, dtype) if is_integer(dtype) else as_dtype(dtype)[dims]
 
 
-def signatures(values: dict[str, Any], symbolic: dict[str, Collection[int]]) -> Iterator[Signature]:
+def signatures(
+    values: dict[str, Any], symbolic: dict[str, Collection[int]], scalars: Collection[str]
+) -> Iterator[Signature]:
     """The types to try: all the symbolic sizes, then the batch alone, then none."""
     for limit in (None, 1, 0):
         symbols: dict[tuple[int, int], str] = {}
@@ -74,5 +76,8 @@ def signatures(values: dict[str, Any], symbolic: dict[str, Collection[int]]) -> 
             for axis in symbolic.get(name, ()):
                 if limit is None or axis < limit:
                     dims[axis] = symbols.setdefault((axis, dims[axis]), f"N{len(symbols) or ''}")
-            signature.append((name, array_type(value.dtype, dims)))
+            type = array_type(value.dtype, dims)
+            signature.append(
+                (name, GivenType(type.dtype, (), None, True) if name in scalars else type)
+            )
         yield tuple(signature)

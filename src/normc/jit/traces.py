@@ -87,7 +87,9 @@ class Traces:
         values = {name: x.value if isinstance(x, Fixed) else x for name, x in signature}
         args = tuple(values[name] for name in layout[0])
         kwargs = {keyword: values[name] for keyword, name in layout[1]}
-        graph, needs_exact_integers = record_call(self._function, (args, kwargs))
+        graph, needs_exact_integers, shows_symbol = record_call(self._function, (args, kwargs))
+        if shows_symbol:
+            raise TraceError(f"{name_of(self._function)} needs its sizes as numbers")
         if Captures(self._function, fixed).holds_traced_value:
             raise TraceError(
                 f"{name_of(self._function)} stores a traced value outside itself, which a kernel "

@@ -17,12 +17,15 @@ _LOCAL = {dis.opname[opcode] for opcode in (*dis.haslocal, *dis.hasfree)}
 _ATTRIBUTE = {"LOAD_ATTR", "LOAD_METHOD"}
 _IDLE = {"EXTENDED_ARG", "MAKE_CELL", "LOAD_CLOSURE"}  # an inner function's uses are read too
 _REACHES_OUT = {"IMPORT_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"}
+_LOOKS_AROUND = {"__subclasses__", "__globals__", "__builtins__", "__mro__", "__bases__", "mro"}
+_FINDS_CLASSES = {"type", "__class__", "__init__", "__post_init__"}
 
 
 class Uses(NamedTuple):
     globals: dict[str, set[Path]]
     locals: dict[str, set[Path]]  # with the parameters and the closure's variables
-    reaches_out: bool  # whether it imports, or assigns to a variable that outlives the call
+    reaches_out: bool  # whether it imports, looks around, or assigns to a variable that outlives it
+    finds_classes: bool  # whether it may get from an object to its class, and so make another
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -50,7 +53,9 @@ def uses_in(code: CodeType) -> Uses:
         locals_[code.co_varnames[0]].add(())
     reaches_out = any(
         step.opname in _REACHES_OUT
+        or (step.opname in _ATTRIBUTE and step.argval in _LOOKS_AROUND)
         or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars)
         for step in steps
     )
-    return Uses(dict(globals_), dict(locals_), reaches_out)
+    names = (step.argval for step in steps if step.opname in _GLOBAL | _ATTRIBUTE)
+    return Uses(dict(globals_), dict(locals_), reaches_out, not _FINDS_CLASSES.isdisjoint(names))

@@ -29,6 +29,7 @@ class Recording:
         self.frames: dict[FrameType, None] = {}
         self.locations: dict[Node, str] = {}
         self.needs_exact_integers = False
+        self.shows_symbol = False  # whether a symbol was taken in a way that a number would not be
         self.refusal: TraceError | None = None  # the program may catch it, and take another way
 
 
@@ -57,12 +58,12 @@ def _refusal(use: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def _seen_by_programs_as(kind: type) -> Any:
+def _seen_by_programs_as(kind: Callable[[Any], type]) -> Any:
     """A `__class__` under which a program's isinstance tests go as they would on real arrays."""
 
-    def apparent_class(self: object) -> type:
+    def apparent_class(self: Any) -> type:
         asker = sys._getframe(1).f_globals.get("__name__")
-        return type(self) if str(asker).partition(".")[0] in OWN_PACKAGES else kind
+        return type(self) if str(asker).partition(".")[0] in OWN_PACKAGES else kind(self)
 
     return property(apparent_class)
 
@@ -131,7 +132,7 @@ class _Arithmetic(Symbolic):
 def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
     def method(self: Tensor, other: Any) -> Tensor:
         result: Tensor = getattr(self, name)(other)
-        if self.weak or (not self.node.shape and self.node.op is not ops.input_):
+        if self.is_scalar or self.weak:
             return result  # NumPy has an immutable number here
         if self.is_shared:
             raise refused(
@@ -153,13 +154,14 @@ def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
 class Tensor(_Arithmetic):
     """Stands for an array while a function is traced."""
 
-    __slots__ = ("integer_dtype", "is_shared", "node", "weak")
+    __slots__ = ("integer_dtype", "is_scalar", "is_shared", "node", "weak")
     why_unknown = "which a trace does not have: use nc.where to choose, and nc ops to compute"
 
     def __init__(self, node: Node) -> None:
         self.node = node
         self.weak = False
         self.integer_dtype: np.dtype[Any] | None = None  # the graph holds those as float64
+        self.is_scalar = not node.shape and node.op is not ops.input_  # and no array with no axes
         self.is_shared = node.op is ops.input_  # as an array, it would share memory with another
         if (current := recording.get()) and (frame := user_frame()):
             check_node_count(len(current.locations))
@@ -194,6 +196,11 @@ class Tensor(_Arithmetic):
     @property
     def T(self) -> Tensor:
         return self.transpose()
+
+    def _class_in_numpy(self) -> type:
+        if self.weak:
+            return type(self.dtype.type(0).item())
+        return self.dtype.type if self.is_scalar else np.ndarray
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -243,7 +250,7 @@ class Tensor(_Arithmetic):
     __iadd__, __isub__, __imul__ = map(_in_place, ("__add__", "__sub__", "__mul__"))
     __itruediv__, __ipow__ = map(_in_place, ("__truediv__", "__pow__"))
     __iand__, __ior__, __ixor__ = map(_in_place, ("__and__", "__or__", "__xor__"))
-    __class__ = _seen_by_programs_as(np.ndarray)
+    __class__ = _seen_by_programs_as(_class_in_numpy)
     __iter__ = _refusal("iteration")
     __setitem__ = _refusal("assignment to elements")
 
@@ -278,15 +285,28 @@ class TracedSize(_Arithmetic, Size):
 
     def __eq__(self, other: object) -> Any:
         # Answering "no" for N == 1 would record a branch that is wrong for a batch of one.
-        if isinstance(other, Size | int | float | np.number) and str(self) != str(other):
+        is_same = as_dim(self) == (as_dim(other) if isinstance(other, Size) else other)
+        if isinstance(other, Size | int | float | np.number) and not is_same:
             _refusal(f"comparing with {other}")(self)
-        return Size.__eq__(self, other)
+        return is_same
+
+    def __repr__(self) -> str:
+        if current := recording.get():
+            current.shows_symbol = True
+        return Size.__repr__(self)
+
+    @property
+    def __array_interface__(self) -> NoReturn:
+        """NumPy asks as it makes an array of a shape, which then holds objects and not int64."""
+        if current := recording.get():
+            current.shows_symbol = True
+        raise AttributeError("__array_interface__")
 
     def __ne__(self, other: object) -> Any:
         return not self == other
 
     __hash__ = _refusal("looking up in a set or dict")
-    __class__ = _seen_by_programs_as(int)
+    __class__ = _seen_by_programs_as(lambda size: int)
 
 
 def traced_size(dim: Dim) -> Dim:

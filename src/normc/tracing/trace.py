@@ -19,15 +19,17 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @attrs.frozen(repr=False)
-class IntegerType(TensorType):
-    """An integer argument: the graph takes it as float64, and the function sees its own dtype."""
+class GivenType(TensorType):
+    """That of an argument which the function sees as more than the graph's type says."""
 
-    integer_dtype: Any
+    integer_dtype: Any = None  # the graph takes it as float64
+    is_scalar: bool = False  # a NumPy number, and not an array with no axes
 
 
 class Traced(NamedTuple):
     graph: Graph
     needs_exact_integers: bool  # see `dtypes.as_reals`
+    shows_symbol: bool  # if so, numbers in place of the symbols might give another graph
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
@@ -108,7 +110,8 @@ def record_call(function: Callable[..., Any], arguments: Arguments) -> Traced:
             return value
         inputs.append(placeholder(name, TensorType(value.dtype, value.shape)))
         tensor = Tensor(inputs[-1])
-        tensor.integer_dtype = value.integer_dtype if isinstance(value, IntegerType) else None
+        if isinstance(value, GivenType):
+            tensor.integer_dtype, tensor.is_scalar = value.integer_dtype, value.is_scalar
         return tensor
 
     record = Recording()
@@ -124,7 +127,7 @@ def record_call(function: Callable[..., Any], arguments: Arguments) -> Traced:
         results = result if isinstance(result, tuple | list) else [result]
         outputs = [as_node(value, f"{name}: result {i + 1}") for i, value in enumerate(results)]
         graph = Graph(name, inputs, _with_hints(inputs, outputs, record))
-        return Traced(graph, record.needs_exact_integers)
+        return Traced(graph, record.needs_exact_integers, record.shows_symbol)
     except NormcError as error:
         located(error)
         raise

@@ -61,6 +61,7 @@ class _Function:
         # With one key per program, the layers of a model can share what torch compiles.
         self.key = f"{id(jitted.function)} {id(jitted.symbolic_axes)} {jitted.target}"
         self.jitted, self.name = PROGRAMS.setdefault(self.key, jitted), name_of(jitted)
+        self.__name__ = self.name  # which `torch.jit.trace` asks for
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Function, (self.jitted,)

@@ -14,6 +14,7 @@ from normc.tracing.functions.elementwise import (
     maximum,
     sqrt,
     square,
+    stop_gradient,
     truth,
     where,
 )
@@ -115,9 +116,9 @@ def var(
 
 
 def _root_of_squares(total: Tensor) -> Any:
-    """A norm's derivative at zero is zero, as that of `abs` is. `sqrt` would make it NaN."""
+    """A norm's derivative at zero is zero, as that of `abs` is. That of `sqrt` is not defined."""
     is_zero = total == 0
-    return where(is_zero, 0, sqrt(where(is_zero, 1, total)))
+    return where(is_zero, 0, sqrt(where(is_zero, stop_gradient(total), total)))
 
 
 @bind(np.std)
