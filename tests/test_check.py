@@ -236,3 +236,15 @@ def test_an_endless_mutant_is_stopped(mutants):
     kernel = nc.compile(nc.trace(nc.rms_norm, nc.f32[8]))
     source = f"def {kernel.name}(x):\n    while True: pass"
     assert mutants.outcome(source, kernel, mutants.Judge(kernel, 2, 0)) == ("endless", False)
+
+
+def test_a_kernel_that_misreads_fortran_order_fails():
+    graph = nc.trace(nc.rms_norm, nc.f32["N", 8])
+
+    def careless(x):
+        return nc.rms_norm(x.ravel("K").reshape(x.shape))
+
+    assert not nc.check(careless, against=graph).ok
+    x = np.arange(24, dtype=np.float32).reshape(3, 8)
+    assert nc.check(careless, x, against=graph).ok
+    assert not nc.check(careless, np.asfortranarray(x), against=graph).ok

@@ -71,6 +71,7 @@ def group_norm(x, gamma, beta):
         (nc.trace(nc.layer_norm, ROWS, WIDTH, WIDTH), 130),
         (nc.trace(nc.layer_norm, nc.f32["B", "T", 96], WIDTH, WIDTH), 130),
         (nc.trace(nc.batch_norm_train, IMAGES, *CHANNELS), 220),
+        (nc.trace(nc.batch_norm_train, nc.f32["N", 64, "H", "W"], *CHANNELS), 220),
         (nc.trace(nc.batch_norm_train, nc.f32["N", 384], nc.f32[384], nc.f32[384]), 220),
         (nc.vjp(nc.trace(group_norm, IMAGES, *CHANNELS)), 260),
     ],

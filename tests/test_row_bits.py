@@ -144,3 +144,18 @@ def test_an_image_has_the_bits_that_it_has_in_a_batch(side, channel_axis):
         gradient = nc.grad(lambda x, f=program: np.tanh(f(x)).sum())
         for run in program, gradient:
             np.testing.assert_array_equal(run(x[3:4]), run(x)[3:4])
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("width", [100, 4096])
+def test_nested_norms_of_a_reshaped_matrix(width, order, target):
+    def program(x):
+        return nc.layer_norm(nc.rms_norm(x.reshape(x.shape[0], 4, -1)).reshape(x.shape))
+
+    x, _, grad = (np.array(a, order=order) for a in batch(width, np.float64))
+    graph = nc.vjp(nc.trace(program, nc.f64["N", width]))
+    kernel = nc.compile(graph, target)
+    expected = kernel(x, grad)
+    np.testing.assert_allclose(expected, nc.interpret(graph, x, grad), 0, 1e-11)
+    x[0] = np.nan
+    np.testing.assert_array_equal(kernel(x, grad)[1:], expected[1:])

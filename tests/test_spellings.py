@@ -219,3 +219,45 @@ def test_the_gradient_of_log_softmax_on_long_rows(target):
     for g in grad, np.ones_like(grad), grad + 3:
         wide = g.astype(float)
         assert_accurate(gradient(x, g), wide - np.exp(log_softmax(x.astype(float))) * total(wide))
+
+
+def by_product(x):
+    centered = x - x @ np.ones((x.shape[-1], 1), F32) / x.shape[-1]
+    return centered / np.sqrt((centered * centered).mean(-1, keepdims=True) + EPS)
+
+
+def by_ratio(x):
+    mean = x.mean(-1, keepdims=True)
+    return (x / mean - 1) * mean / np.sqrt(x.var(-1, keepdims=True) + EPS)
+
+
+@pytest.mark.parametrize("program", [by_product, by_ratio])
+def test_a_mean_by_a_product_or_in_a_ratio(program, target):
+    x = F32([[70000, 70001, 70001] * 4, [1e6] * 12, range(1, 13)])
+    assert_accurate(nc.jit(program, target=target)(x), reference(x, np.ones_like(x), 1) - 1)
+
+
+def test_a_huge_constant_row_with_no_variance_in_its_formula(target):
+    def program(x):
+        centered = x - x.mean(-1, keepdims=True)
+        return centered / (abs(centered).mean(-1, keepdims=True) + EPS)
+
+    assert not nc.jit(program, target=target)(np.full((2, 12), 1e30, F32)).any()
+
+
+def test_the_gradient_of_a_folded_norm(target):
+    def divided(x):
+        deviation = np.sqrt(x.var(-1, keepdims=True) + EPS)
+        return x / deviation - x.mean(-1, keepdims=True) / deviation
+
+    x, grad = normal(4, 16) + F32(1e6), normal(4, 16, seed=1)
+    expected = nc.interpret(nc.vjp(nc.trace(nc.layer_norm, nc.f32[4, 16])), x, grad)
+    for program in divided, folded:
+        kernel = nc.compile(nc.vjp(nc.trace(program, nc.f32["N", 16])), target)
+        assert_accurate(kernel(x, grad), expected)
+
+
+def test_other_spellings_of_a_length_in_float64(target):
+    for program in lambda x: x / np.sqrt(x @ x), lambda x: x * np.exp(-0.5 * np.log(total(x * x))):
+        for scale in 1e200, 1e-200:
+            assert_accurate(nc.jit(program, target=target)(np.array([3, 4]) * scale), [0.6, 0.8])

@@ -75,6 +75,12 @@ class Cancellation:
         node, op = placed.node, placed.node.op
         each = [self._offsets[x] for x in placed.inputs]
         given, own = [offset for offsets in each for offset in offsets], Offset(((placed, False),))
+        if op in ops.ABSORBING:  # a derivative takes a folded mean apart, and cancels further on
+            for x, offsets in zip(
+                placed.inputs[: 1 + (op is not ops.divide_or_zero)], each, strict=False
+            ):
+                fresh = (y for y in offsets if not y.site and x in self._rounded)
+                self._test([y._replace(site=y.factors[0][0]) for y in fresh])
         if placed.reloaded or placed in self._derived or op is ops.exp:
             self._test(given)
             return []
@@ -102,8 +108,12 @@ class Cancellation:
         return []
 
     def _add(self, placed: Placed, given: list[Offset]) -> list[Offset]:
-        if any(literal(x) is not None for x in placed.node.inputs):
-            return given
+        for number, other in placed.inputs, placed.inputs[::-1]:
+            if literal(number.node) is not None:
+                if other.node.op is not ops.divide or not self._offsets[other.inputs[-1]]:
+                    return given
+                self.sites.add(placed)  # x / mean - 1
+                return [*given, Offset(((number, False),), placed)]
         fresh = [
             offset
             for x in placed.inputs

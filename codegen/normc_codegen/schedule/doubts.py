@@ -74,7 +74,7 @@ class Doubter:
         # A later pass cannot make up for the rounding of these.
         exacting: set[Storage] = set().union(*needs.values())
         unwritten, delicate, done = set[Storage](), set[Storage](), []
-        watcher = Watcher(passes, self.work, self.work != f64 or self.has_rescue)
+        watcher = Watcher(passes, self.work)
         extremes = set() if self.work == f64 else _rounded_extremes(passes)
         for pass_ in reversed(passes):
             written = {write.view.storage for write in pass_.writes}
@@ -102,11 +102,11 @@ class Doubter:
         return attrs.evolve(pass_, writes=self.careful(pass_), is_wide=True)
 
     def watches(self, watcher: Watcher, pass_: Pass, delicate: set[Storage]) -> list[Watch]:
-        """In float64 only rescaling can help, and that goes by the statistics."""
-        has_careful_form = self.work != f64 or any(map(_absorbs, pass_.values))
-        if not (has_careful_form or self.has_rescue):
-            return []
-        return watcher.watches(pass_, delicate, only_small=not has_careful_form)
+        absorbs = any(map(_absorbs, pass_.values))
+        if self.work != f64 or self.has_rescue:  # rescaling goes by the statistics alone
+            return watcher.watches(pass_, delicate, only_small=self.work == f64 and not absorbs)
+        # With no more range to be had, only a NaN can be helped.
+        return [Watch(w.value) for w in pass_.stores if absorbs and not w.value.is_bool]
 
     def doubting(
         self, pass_: Pass, watches: list[Watch], offsets: list[Value], delicate: set[Storage]

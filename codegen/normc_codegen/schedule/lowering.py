@@ -49,9 +49,9 @@ from normc_codegen.schedule.values import (
     number_of,
 )
 from normc_ir import ops
-from normc_ir.core.graph import Graph, walk
+from normc_ir.core.graph import Graph, inherit_hints, rewrite, walk
 from normc_ir.core.node import OPS, Family, Node
-from normc_ir.core.sizes import product, quotient
+from normc_ir.core.sizes import Shape, product, quotient
 from normc_ir.core.types import DType, bool_, f32, f64, fits_float32
 from normc_ir.ops.composites import center, mean_residual, variance
 from normc_ir.passes.patterns import is_widening, literal
@@ -442,6 +442,25 @@ class _Lowering:
         return build.round(x, node.dtype)
 
 
+def _as_sum(node: Node) -> Node:
+    """A product with one vector is a weighted sum, and so gets the care that sums do."""
+    if node.op.family is not Family.MATMUL or 1 not in node.shape[-2:]:
+        return node
+    (a, b), rank = node.inputs, len(node.shape)
+    multiply = ops.multiply_or_zero if node.op in ops.ABSORBING else ops.multiply
+    if node.shape[-1] == 1:
+        terms, axis = (
+            multiply(a, b.reshaped(Shape([*b.shape[:-2], 1, b.shape[-2]])).spread(a.shape)),
+            rank - 1,
+        )
+    else:
+        terms, axis = (
+            multiply(b, a.reshaped(Shape([*a.shape[:-2], a.shape[-1], 1])).spread(b.shape)),
+            rank - 2,
+        )
+    return inherit_hints(ops.sum_(terms, axes=(axis,)), node)
+
+
 def lower(graph: Graph, arrangements: Sequence[Arrangement]) -> Lowered:
     opened = open_composites(graph, set(OPS.values()) - {*_MOMENTS, *ops.ABSORBING})
-    return _Lowering(optimize(opened), graph, arrangements).run()
+    return _Lowering(optimize(rewrite(opened, _as_sum)), graph, arrangements).run()

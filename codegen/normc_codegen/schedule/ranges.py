@@ -95,7 +95,10 @@ def _spread_from(value: Value) -> tuple[Value, ...]:
     """The operands that cannot be NaN or infinite unless this value is too."""
     if applies(value, *_QUOTIENTS):
         return value.inputs[:1]
-    spreads = is_sum(value) or isinstance(value, Moments | Statistic | Center | Round)
+    if isinstance(value, Center | Statistic):  # a mean may be finite where the variance is not
+        is_drift = isinstance(value, Statistic) and value.moment is not Moment.variance
+        return () if is_drift else value.inputs[:1]
+    spreads = is_sum(value) or isinstance(value, Moments | Round)
     return value.inputs if spreads or applies(value, *_SPREADS_FAULTS) else ()
 
 
@@ -320,7 +323,7 @@ class _Analysis:
         for x in numbers:
             if is_tied or (self.ranges[x].is_spoiled and not passes_faults):
                 self.watch(x, self.limit)
-        if self.watcher.can_restore and (value.is_bool or applies(value, ops.sign)):
+        if value.is_bool or applies(value, ops.sign):
             # Large values are not tested, since their true zeros would look the same.
             tiny = [x for x in numbers if self.ranges[x].may_underflow and x.axes not in self.large]
             least = -_TERM * self.scale
@@ -377,9 +380,8 @@ def least_total(work: DType) -> float:
 class Watcher:
     """Finds the watches for the passes of one plan."""
 
-    def __init__(self, passes: Iterable[Pass], work: DType, can_restore: bool) -> None:
-        """`can_restore` says whether a redo has more range."""
-        self.work, self.can_restore, self.temporaries = work, can_restore, dict[Storage, _Range]()
+    def __init__(self, passes: Iterable[Pass], work: DType) -> None:
+        self.work, self.temporaries = work, dict[Storage, _Range]()
         top = _LIMIT * _scale_of(work)
         for pass_ in passes:
             if pass_.settling:  # a pivot is a number of the work type

@@ -59,7 +59,7 @@ def rows_to_rescale(writes: Sequence[Write]) -> dict[Value, Axes]:
     """The factors of the sums that something is divided by, each with the axes of those sums."""
     values = walk(write.value for write in writes)
     divisors = [x.inputs[1] for x in values if applies(x, *_QUOTIENTS)]
-    divisors += [x.inputs[0] for x in values if applies(x, ops.sqrt, ops.power)]
+    divisors += [x.inputs[0] for x in values if applies(x, ops.sqrt, ops.power, ops.log)]
     wide: set[Value] = set()  # those that can be as large as a float64 input
     for x in values:
         is_bounded = x.is_bool or applies(x, ops.exp, ops.tanh, ops.log, ops.sign)
@@ -168,6 +168,9 @@ class _Rescaler:
             return on(digits, self.zero if applies(value, ops.sign) else first.exponent, grain)
         if applies(value, ops.sqrt) and grain > 1:
             return on(digits, self.apply(ops.multiply, first.exponent, 0.5), grain // 2)
+        if applies(value, ops.log):
+            rest = self.apply(ops.multiply, first.exponent, math.log(2))
+            return _Scaled(add(self.build.with_inputs(value, digits), rest), self.zero)
         if applies(value, ops.power) and (power := number_of(digits[1])) and abs(power) < 16:
             exponent = self.apply(ops.multiply, first.exponent, power)
             rest = self.apply(

@@ -215,7 +215,9 @@ def _schedule(graph: Graph, lowered: Lowered, strips: bool, has_rescue: bool) ->
         if row != 1 and space[-1] in by_rows
     )
     plans = []
-    if all(factor_of(row) <= limit for row in unsure):
+    # A plan for small batches of images alone would lengthen a file by a tenth, and gain little.
+    is_worth_it = strips or by_rows or not unsure or all(len(space) < 3 for space in spaces)
+    if is_worth_it and all(factor_of(row) <= limit for row in unsure):
         passes = _Planner(lowered, by_rows, spaces).finish(has_rescue)
         plans.append(Plan(passes, unsure, limit, in_strips))
     if unsure or in_strips:

@@ -75,6 +75,10 @@ class _Output:
 def _run(function: Function, graph: Graph, case: Case) -> list[Array]:
     """The results on copies of the case's arrays. What the function raises is the fault's cause."""
     copies = list(map(case.repetition.whole, case.arrays, graph.inputs))
+    copies = [
+        np.asfortranarray(x) if np.isfortran(like) else x
+        for x, like in zip(copies, case.arrays, strict=True)
+    ]
     try:
         results = function(*copies)
         results = list(map(np.asarray, results if isinstance(results, tuple) else [results]))
@@ -143,6 +147,11 @@ def _function_and_graph(kernel: Any, against: Any) -> tuple[Function, Graph]:
     return kernel, graph
 
 
+def _given_case(graph: Graph, given: tuple[Any, ...]) -> Case:
+    pairs = zip(bind_arguments(graph, given)[0], map(np.asarray, given), strict=True)
+    return Case("given input", [np.asfortranarray(x) if np.isfortran(y) else x for x, y in pairs])
+
+
 def check(
     kernel: Function | str | os.PathLike[str],
     /,
@@ -157,11 +166,7 @@ def check(
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise ArgumentError(f"check: seed must be a non-negative integer, got {seed!r}")
     function, graph = _function_and_graph(kernel, against)
-    cases = (
-        [Case("given input", bind_arguments(graph, arrays)[0])]
-        if arrays
-        else sample_cases(graph, seed)
-    )
+    cases = [_given_case(graph, arrays)] if arrays else sample_cases(graph, seed)
     report = Report(graph.name, 0, (OutputError(),) * len(graph.outputs), ())
     with np.errstate(all="ignore"):
         for case in cases:

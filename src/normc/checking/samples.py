@@ -122,6 +122,11 @@ class _Sampler:
         for kind in ("mean -3000", "mean 30") if self.masks else ():  # all false, and all true
             yield self.with_only(kind, self.masks)
 
+    def layout_cases(self) -> Iterator[Case]:
+        if any(len(x.shape) == 2 for x in self.data):
+            label, arrays, _ = self.with_data("mean 30", self.middling())
+            yield Case(f"{label}, in Fortran's order", [np.array(x, order="F") for x in arrays])
+
     def masking_cases(self) -> Iterator[Case]:
         """Whole numbers open and shut the masks that come from comparisons."""
         for kind in "ordinary", "whole", "positive whole":
@@ -192,4 +197,6 @@ def _past(limit: int, dims: Sequence[Dim], symbol: str, sizes: Sizes) -> Sizes |
 
 def sample_cases(graph: Graph, seed: int) -> Iterator[Case]:
     sampler = _Sampler(graph, seed)
-    return itertools.chain(sampler.value_cases(), sampler.masking_cases(), sampler.size_cases())
+    return itertools.chain(
+        sampler.value_cases(), sampler.masking_cases(), sampler.size_cases(), sampler.layout_cases()
+    )

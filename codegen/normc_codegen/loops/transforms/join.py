@@ -2,9 +2,23 @@
 
 import attrs
 
-from normc_codegen.loops.expressions import Buffer, Element, Expr, index_variable, literal_of, whole
-from normc_codegen.loops.statements import For, Kind, Program, Statement
-from normc_codegen.loops.traversal import elements_in, rewrite, rewrite_expressions, variables_in
+from normc_codegen.loops.expressions import (
+    Buffer,
+    Element,
+    Expr,
+    Type,
+    index_variable,
+    literal_of,
+    whole,
+)
+from normc_codegen.loops.statements import Accumulate, For, Kind, Program, Statement
+from normc_codegen.loops.traversal import (
+    elements_in,
+    find,
+    rewrite,
+    rewrite_expressions,
+    variables_in,
+)
 from normc_ir.core.sizes import product
 
 
@@ -13,6 +27,9 @@ def _joined(outer: For, inner: For, counts: tuple[int, int]) -> For | None:
         (outer.variable, inner.variable),
         index_variable(f"{outer.variable.name}_{inner.variable.name}"),
     )
+    totals = (s for s in find(Accumulate, inner.body) if not s.target.index)
+    if any(total.value.type is Type.f64 for total in totals):
+        return None  # the loops of a rescue may not join, and must add in the same order
     views: dict[Buffer, Buffer] = {}
     for x in elements_in(inner.body):
         buffer = x.buffer

@@ -234,6 +234,8 @@ class BlockWriter:
         chooses_literal = value.op is ops.where and None not in map(number_of, value.inputs[1:])
         if chooses_literal and not value.is_bool:
             return call(f"{call('np.where', *operands).text}.astype", self.dtype)
+        if value.op is ops.logical_not:
+            return operator("~", *operands)
         is_reflexive = value.is_bool and operands[1:] == operands[:1]  # linters doubt x != x
         if value.op in OPERATORS and not is_reflexive:
             return operator(OPERATORS[value.op], *operands)

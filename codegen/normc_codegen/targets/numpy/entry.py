@@ -236,6 +236,8 @@ class EntryWriter:
                 continue
             name = text = context.storage(view.storage)
             if view.shape != view.storage.type.shape:
+                if view.storage.role is Role.INPUT and len(view.storage.type.shape) == 2:
+                    text = f"ascontiguousarray({text})"  # it may be in Fortran's order
                 text += f".reshape({', '.join(map(context.dim, view.shape)) or '()'})"
             if view.layout != view.axes:
                 text += f".transpose({', '.join(str(view.layout.index(a)) for a in view.axes)})"

@@ -150,7 +150,12 @@ def fitted(lines: Iterable[str]) -> list[str]:
         if len(code) <= LINE_LENGTH:
             result.append(line if len(line) <= LINE_LENGTH else code)
         elif targets and not depth and len(targets[1]) > room - 30 and ", " in targets[1]:
-            names, value = (indent(_broken(text, room - 4)) for text in targets.groups())
+            bare_value = (
+                targets[2][1:-1]
+                if targets[2][0] == "(" and not _split(targets[2], " ")[1:]
+                else targets[2]
+            )
+            names, value = (indent(_broken(text, room - 4)) for text in (targets[1], bare_value))
             result += indent(["(", *names, ") = (", *value, ")"], levels)
         elif depth:
             result += indent(_broken(code.lstrip(), room), levels)

@@ -45,7 +45,7 @@ def settle(
     Over each extent yielded, the caller adds up x - pivot in `drift` and its square in `variance`.
     """
     pivot, drift, variance = statistics
-    covered = tuple(sample_extent(extent, reduced))
+    covered = tuple(sample_extent(extent, reduced)) if count * pivot.size > 2**18 else extent
     for number in range(ROUNDS):
         drift[...] = variance[...] = 0
         yield covered
@@ -55,7 +55,7 @@ def settle(
         nearest = (pivot + drift).astype(dtype)
         far = is_far(drift, variance / 2)  # BLAS needs a margin
         moves = far & (nearest != pivot) & np.isfinite(nearest)
-        if number == ROUNDS - 1 or (number and not moves.any()):
+        if number == ROUNDS - 1 or (covered == extent and not moves.any()):
             break
         np.copyto(pivot, nearest, where=moves)
         covered = extent

@@ -93,7 +93,7 @@ def row_sum(x: Array, *weights: Array) -> Any:
         return total + row_sum(*[a[..., :rest] for a in both]) if rest else total
     w = weights[0] if weights else ONES[:n]
     if not is_dense:
-        return np.einsum("...i,...i", x, w) if weights else (w @ np.moveaxis(x, 0, -1)).T
+        return np.einsum("...i,...i", x, w) if weights else x @ w if x.ndim == 2 else x.sum(-1)
     return x.dot(w) if x.ndim == 1 else x @ w if w.ndim == 1 and n <= 256 else np.vecdot(x, w)
 
 
