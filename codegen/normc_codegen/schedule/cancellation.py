@@ -103,7 +103,9 @@ class Cancellation:
             self._test(each[0], beside=placed.inputs[0])
             return []
         if op.family in (Family.VIEW, Family.ELEMENTWISE) and node.dtype.is_float:
-            return given
+            others = (x for x, offsets in zip(node.inputs, each, strict=True) if not offsets)
+            may_be_data = any(x.dtype.is_float and literal(x) is None for x in others)
+            return [offset for offset in given if offset.site or not may_be_data]
         self._test(given)
         return []
 

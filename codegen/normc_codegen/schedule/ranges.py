@@ -192,7 +192,7 @@ class _Analysis:
             case Literal(number=number):
                 size = math.log2(abs(number)) if 0 < abs(number) < math.inf else -math.inf
                 return _Range(size, size, not number >= 0, math.isfinite(number))
-            case Count():  # if it is 0, there is nothing to be right about
+            case Count():  # it may be 0, which only a derivative must survive
                 return _Range(40, 0, is_signed=False)
             case Indicator():
                 return _Range(0, is_signed=False)
@@ -270,7 +270,7 @@ class _Analysis:
             if b.is_spoiled or self.limit < b.top < math.inf:
                 b = self.watch(second, self.limit)
             # One over an exponential that overflowed is as good as one that underflowed.
-            is_finite = b.is_finite and b.bottom > -math.inf
+            is_finite = b.is_finite and b.bottom > -math.inf and not isinstance(second, Count)
             b = _Range(min(-b.bottom, self.limit + 21), -b.top, b.is_signed, is_finite)
             is_unsafe = self.is_unsafe(a)
         else:

@@ -212,7 +212,7 @@ def _schedule(graph: Graph, lowered: Lowered, strips: bool, has_rescue: bool) ->
     in_strips = tuple(
         (row, space[-1].size)
         for row, space in zip(rows, spaces, strict=True)
-        if row != 1 and space[-1] in by_rows
+        if strips and row != 1 and space[-1] in by_rows
     )
     plans = []
     # A plan for small batches of images alone would lengthen a file by a tenth, and gain little.

@@ -90,7 +90,8 @@ class _Rounding:
             is_close |= is_lost & self.reads_rounded(node)
             return np.where(is_close, self.signs(value) > 0, value)
         if node.op is ops.sign and self.reads_rounded(node):  # as does one that underflow could
-            value = np.where(np.abs(operands[0]) < np.finfo(self.work.dtype).tiny, 0, value)
+            is_tiny = np.abs(operands[0]) < np.finfo(self.work.dtype).tiny
+            value = np.where(is_tiny & (self.signs(value) > 0), 0, value)
         is_exact = node.op.exact and node.op is not ops.retype
         if not node.dtype.is_float or (is_exact and not self.reads_rounded(node)):
             return value
