@@ -215,13 +215,14 @@ def _schedule(graph: Graph, lowered: Lowered, strips: bool, has_rescue: bool) ->
         if strips and row != 1 and space[-1] in by_rows
     )
     plans = []
-    # A plan for small batches of images alone would lengthen a file by a tenth, and gain little.
-    is_worth_it = strips or by_rows or not unsure or all(len(space) < 3 for space in spaces)
-    if is_worth_it and all(factor_of(row) <= limit for row in unsure):
-        passes = _Planner(lowered, by_rows, spaces).finish(has_rescue)
-        plans.append(Plan(passes, unsure, limit, in_strips))
     if unsure or in_strips:
         plans.append(Plan(_Planner(lowered, _choose_cut(spaces, ()), spaces).finish(has_rescue)))
+    # Beside two passes, a plan for small batches of images would only lengthen a file.
+    is_for_images = not (strips or by_rows) and any(space[2:] for space in spaces)
+    is_needless = is_for_images and plans and not plans[0].passes[2:]
+    if all(factor_of(row) <= limit for row in unsure) and not is_needless:
+        passes = _Planner(lowered, by_rows, spaces).finish(has_rescue)
+        plans.insert(0, Plan(passes, unsure, limit, in_strips))
     return Schedule(
         graph, lowered.work, lowered.inputs, lowered.outputs, tuple(plans), lowered.names
     )

@@ -1,6 +1,7 @@
 """Spell the values of one block as vectorized NumPy statements."""
 
 from collections import Counter
+from collections.abc import Set
 
 import numpy as np
 
@@ -68,7 +69,9 @@ def _in_order(pass_: Pass) -> list[Value]:
 class BlockWriter:
     """Writes `lines`, given the names of the block's arrays and the text of the type to work in."""
 
-    def __init__(self, context: Context, parameters: Parameters, work: DType, dtype: str) -> None:
+    def __init__(
+        self, context: Context, parameters: Parameters, direct: Set[DType], dtype: str
+    ) -> None:
         self.context, self.parameters, self.dtype = context, parameters, dtype
         self.pass_, self.scope, self.names = (
             parameters.pass_,
@@ -76,7 +79,7 @@ class BlockWriter:
             context.schedule.names,
         )
         self.order = _in_order(self.pass_)
-        self.buffers = assign_buffers(self.pass_, self.order, work)
+        self.buffers = assign_buffers(self.pass_, self.order, direct)
         self.buffer_names: dict[Buffer, str] = {}
         self.lines: list[str] = []
         self.spelled = {value: Expression(name) for value, name in parameters.inputs.items()}
@@ -282,8 +285,8 @@ class BlockWriter:
                     out,
                 )
             text = call("where_into", condition, chosen, other, out).text
-        elif op is None or not UFUNCS[op].startswith("np."):
-            is_rounded = not isinstance(value, Indicator)
+        elif op is None:
+            is_rounded = isinstance(value, Round)
             text = f"{out}[...] = {self.expression(value).text if is_rounded else operands[0]}"
         elif symbol and inputs[0].axes == value.axes:
             text = broadcasting(

@@ -4,6 +4,8 @@ A value overwrites an operand that dies with it, and the output's block serves a
 output itself is due.
 """
 
+from collections.abc import Set
+
 import attrs
 
 from normc_codegen.schedule.axes import Axes
@@ -55,8 +57,11 @@ def may_be_its_operand(value: Value) -> bool:
     return isinstance(value, Moments) or applies(value, correct)
 
 
-def assign_buffers(pass_: Pass, order: list[Value], work: DType) -> dict[Value, Buffer]:
-    """Each large value's buffer, if the values are computed in this order."""
+def assign_buffers(pass_: Pass, order: list[Value], direct: Set[DType]) -> dict[Value, Buffer]:
+    """Each large value's buffer, if the values are computed in this order.
+
+    An output can be one if its type is among `direct`.
+    """
     shaped = {view.axes for view in pass_.loads} | {write.view.axes for write in pass_.stores}
     spaces = [space for space in pass_.spaces if space and space in shaped]
     time = {value: index for index, value in enumerate(order)}
@@ -84,7 +89,7 @@ def assign_buffers(pass_: Pass, order: list[Value], work: DType) -> dict[Value, 
             chain_of[value].values.append(value)
     for write in pass_.stores:
         chain = chain_of.get(holder(write.value))
-        fits = write.view.storage.type.dtype == work
+        fits = write.view.storage.type.dtype in direct
         if fits and chain and chain.view is None and chain.space == write.view.axes:
             chain.view = write.view
 

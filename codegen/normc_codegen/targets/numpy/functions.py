@@ -19,7 +19,7 @@ from normc_codegen.targets.numpy.source import (
     wrapped,
 )
 from normc_codegen.targets.numpy.spelling import expand
-from normc_ir.core.types import bf16, f64
+from normc_ir.core.types import bf16, f16, f32, f64
 
 
 def _all_of(tests: list[Expression]) -> Expression:
@@ -29,7 +29,9 @@ def _all_of(tests: list[Expression]) -> Expression:
 class BlockFunction:
     """It takes the pass's `parameters`, and returns the block's part of each total."""
 
-    def __init__(self, context: Context, schedule: Schedule, pass_: Pass, name: str) -> None:
+    def __init__(
+        self, context: Context, schedule: Schedule, pass_: Pass, name: str, is_redo: bool = False
+    ) -> None:
         self.context, self.schedule, self.pass_, self.name = context, schedule, pass_, name
         self.work = f64 if pass_.is_wide else schedule.work
         self.parameters = Parameters(context, pass_)
@@ -37,11 +39,12 @@ class BlockFunction:
         if pass_.care and pass_.care.writes and not schedule.rescue:
             wide = Pass(pass_.cut, pass_.care.writes, is_wide=True)
             self.careful = BlockFunction(
-                context, schedule, wide, context.scope.claim(f"{name}_with_care")
+                context, schedule, wide, context.scope.claim(f"{name}_with_care"), is_redo=True
             )
         self.calls_itself = bool(pass_.care) and not (self.careful or schedule.rescue)
         self.dtype = "dtype" if self.calls_itself else dtype_name(self.work)
-        self.writer = BlockWriter(context, self.parameters, self.work, self.dtype)
+        direct = {bf16, f16, f32, f64} if is_redo else {self.work}  # a redo is given wide outputs
+        self.writer = BlockWriter(context, self.parameters, direct, self.dtype)
         self.numbers = [name for x, name in self.parameters.inputs.items() if not x.is_bool]
         self.converts = any(
             isinstance(x, Count) or not (x.is_bool or x.dtype == self.work)

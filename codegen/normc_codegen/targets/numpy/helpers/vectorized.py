@@ -27,16 +27,20 @@ def scratch_like(x: Array, count: int, dtype: np.dtype[Any]) -> Array:
     return np.empty((count, *x.shape), dtype)
 
 
-def multiply_or_zero(a: Any, b: Any) -> Any:
-    return np.where((a == 0) | (b == 0), 0, a * b)
+def multiply_or_zero(a: Any, b: Any, out: Array | None = None) -> Any:
+    is_zero = (a == 0) | (b == 0)
+    np.copyto(out := np.asarray(np.multiply(a, b, out=out)), 0, where=is_zero)
+    return out
 
 
-def divide_or_zero(a: Any, b: Any) -> Any:
-    return np.where((a == 0) | np.isinf(b), 0, np.divide(a, b))
+def divide_or_zero(a: Any, b: Any, out: Array | None = None) -> Any:
+    is_zero = (a == 0) | np.isinf(b)
+    np.copyto(out := np.asarray(np.divide(a, b, out=out)), 0, where=is_zero)
+    return out
 
 
-def ldexp(x: Any, exponent: Any) -> Any:
-    return np.ldexp(x, exponent.astype(np.intc))
+def ldexp(x: Any, exponent: Any, out: Array | None = None) -> Any:
+    return np.ldexp(x, exponent.astype(np.intc), out=out)
 
 
 def tiled(ufunc: np.ufunc, x: Array, row: Array, out: Array, axis: int = -2) -> Any:
