@@ -68,8 +68,10 @@ class Cancellation:
 
     def _test(self, offsets: list[Offset], beside: Placed | None = None) -> None:
         for offset in offsets:
-            if offset.site and (beside or not offset.summed):
-                self.tested[offset.times(beside, divides=True) if beside else offset] = None
+            if offset.site:  # in an output, a sum is allowed the errors of all its terms
+                self.tested[
+                    offset.times(beside, True) if beside else offset._replace(summed=())
+                ] = None
 
     def _follow(self, placed: Placed, is_accurate: bool) -> list[Offset]:
         node, op = placed.node, placed.node.op

@@ -25,6 +25,8 @@ def _scale_and_shift(kind: str, dtype: DType) -> tuple[float, float]:
         "zero": (0, 0),
         "large": (1e3, 0),
         "huge": (huge, 0),
+        "huge constant": (0, huge),
+        "huge and off-centre": (huge / 3000, huge),
         "tiny": (tiny, 0),
         # Variances near the usual values of eps, which nothing else would tell apart.
         "small": (2e-3, 0),

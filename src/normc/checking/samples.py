@@ -33,13 +33,20 @@ _DATA_KINDS = (
     "mean -3000",
     "small and off-centre",
     "large and off-centre",
+    "huge constant",
+    "huge and off-centre",
     "high spike",
     "low spike",
     "ordinary then negative infinity then large mean",
 )
 _PARAMETER_KINDS = "zero", "not finite"
 _LONE_KINDS = "large", "positive very small"
-_LARGE_KINDS = "outliers", "large mean", "small then mean -3000 then ordinary then huge"
+_LARGE_KINDS = (
+    "outliers",
+    "large mean",
+    "very small",
+    "small then mean -3000 then ordinary then huge",
+)
 _USUAL_EPS = 1e-5
 # Each eps where it matters: beside a variance of its own size. Other cases draw theirs.
 _EPS_BESIDE = {"ordinary": 0.3, "zero": 1e-7, "very small": 1e-12, "tiny": 0.0, "large": 1e3}
@@ -144,6 +151,7 @@ class _Sampler:
             yield self.with_data("ordinary", self.small | {symbol: 0})
             for kind in "ordinary", "large mean":
                 yield self.with_data(kind, self.small | {symbol: 1})
+            yield self.with_data("ordinary", self.small | {symbol: 2})
             for sizes in (
                 _past(self.block, self.volumes, symbol, self.small),
                 _past(plan.row_limit, plan.rows, symbol, lean),
