@@ -114,6 +114,7 @@ def test_statistics_that_are_only_subtracted_or_divided_by(target):
     for program in (
         lambda x, m: x - mean(x, m),
         lambda x, m: x / np.sqrt(mean((x - mean(x, m)) ** 2, m)),
+        lambda x, m: x / np.sqrt(mean((x / 4096 - mean(x / 4096, m)) ** 2, m)),
         lambda x, m: x * m - mean(x, m) * m,
         lambda x, m: x - (x.max(-1, keepdims=True) + x.min(-1, keepdims=True)) / 2,
     ):

@@ -91,10 +91,7 @@ class Cancellation:
         if op is center or (is_accurate and op is ops.subtract):
             return each[0]
         if op in _SUMS:
-            is_scaled = {x: any(divides for _, divides in x.factors) for x in given if x.site}
-            self._test([x for x in is_scaled if is_scaled[x]])
-            kept = (x._replace(summed=(*x.summed, placed)) for x in is_scaled if not is_scaled[x])
-            return [own, *kept]
+            return [own, *(x._replace(summed=(*x.summed, placed)) for x in given if x.site)]
         if op in _EXTREMES:
             return [own, *(offset for offset in given if offset.site)]
         if op in (ops.add, ops.subtract):
@@ -114,10 +111,10 @@ class Cancellation:
     def _add(self, placed: Placed, given: list[Offset]) -> list[Offset]:
         for number, other in placed.inputs, placed.inputs[::-1]:
             if literal(number.node) is not None:
-                if other.node.op is not ops.divide or not self._offsets[other.inputs[-1]]:
+                if other.node.op is not ops.divide or given or not self._offsets[other.inputs[-1]]:
                     return given
                 self.sites.add(placed)  # x / mean - 1
-                return [*given, Offset(((number, False),), placed)]
+                return [Offset(((number, False),), placed)]
         fresh = [
             offset
             for x in placed.inputs

@@ -52,8 +52,8 @@ def noun(value: Value, names: Mapping[Value, str], depth: int = _DEPTH) -> str:
         return "value"
     if isinstance(value, Total):
         return words_for(value, names, depth - 1)[0]
-    if applies(value, ops.sqrt) and noun(value.inputs[0], names, depth - 1) == "variance":
-        return "deviation"
+    if applies(value, ops.sqrt):
+        return words_for(value, names, depth - 1)[0]
     if _is_centered(value) or applies(value, ops.exp):
         return "centered" if _is_centered(value) else "exp"
     return noun(_subject(value), names, depth - 1)

@@ -41,12 +41,8 @@ _DATA_KINDS = (
 )
 _PARAMETER_KINDS = "zero", "not finite"
 _LONE_KINDS = "large", "positive very small"
-_LARGE_KINDS = (
-    "outliers",
-    "large mean",
-    "very small",
-    "small then mean -3000 then ordinary then huge",
-)
+_LARGE_KINDS = "outliers", "large mean", "small then mean -3000 then ordinary then huge"
+_LONG_ROW_KINDS = "very small", "zero", "huge", "huge and off-centre"  # they take other code
 _USUAL_EPS = 1e-5
 # Each eps where it matters: beside a variance of its own size. Other cases draw theirs.
 _EPS_BESIDE = {"ordinary": 0.3, "zero": 1e-7, "very small": 1e-12, "tiny": 0.0, "large": 1e3}
@@ -152,12 +148,12 @@ class _Sampler:
             for kind in "ordinary", "large mean":
                 yield self.with_data(kind, self.small | {symbol: 1})
             yield self.with_data("ordinary", self.small | {symbol: 2})
-            for sizes in (
-                _past(self.block, self.volumes, symbol, self.small),
-                _past(plan.row_limit, plan.rows, symbol, lean),
+            for sizes, kinds in (
+                (_past(self.block, self.volumes, symbol, self.small), _LARGE_KINDS),
+                (_past(plan.row_limit, plan.rows, symbol, lean), _LARGE_KINDS + _LONG_ROW_KINDS),
             ):
                 if sizes and self.volume(sizes) <= _MOST_ELEMENTS:
-                    yield from (self.with_data(kind, sizes) for kind in _LARGE_KINDS)
+                    yield from (self.with_data(kind, sizes) for kind in kinds)
             yield from self.long_cases(symbol)
         yield self.with_data("outliers", self.middling())
 

@@ -217,7 +217,8 @@ class Jitted:
         converters = [] if all(map(is_, arrays, found.arrays)) else converters
         ids, wanted = list(map(id, given)), list(map(id, found.arrays))
         # A shortcut cannot make arrays of lists, or tell apart keywords that are one array.
-        can_repeat = (ids == wanted and not kwargs) or (
+        is_by_position = not any(isinstance(x, ndarray | np.floating) for x in kwargs.values())
+        can_repeat = (ids == wanted and is_by_position) or (
             len(set(ids)) == len(ids) and sorted(ids) == sorted(wanted)
         )
         if not (can_repeat and trace.is_repeatable):

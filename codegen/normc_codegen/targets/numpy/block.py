@@ -8,6 +8,7 @@ import numpy as np
 from normc_codegen import machine
 from normc_codegen.names import Namespace
 from normc_codegen.schedule.axes import Axes, among, is_at_most, volume
+from normc_codegen.schedule.doubts import MOST_CANCELLED
 from normc_codegen.schedule.plan import Pass
 from normc_codegen.schedule.values import (
     Apply,
@@ -219,6 +220,8 @@ class BlockWriter:
         expression = self.expression(value)
         if inline and len(expression.text) <= _LONGEST_INLINE * (1 + 3 * value.is_bool):
             return expression
+        if value in self.pass_.verdicts and f"> {MOST_CANCELLED:.0f})" in expression.text:
+            self.lines.append("# A mean's rounding shows where it dwarfs what is left without it.")
         name = self.assign(self.words(value), expression, value.axes)
         if applies(value, ops.sqrt) or isinstance(value, Total):
             self.nouns.setdefault(value, name.text)
