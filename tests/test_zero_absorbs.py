@@ -133,3 +133,17 @@ def test_bounds_on_a_gradient_hold_its_real_value():
         assert mpmath.mpf(box.lo[0]) <= exact <= mpmath.mpf(box.hi[0])
     third = nc.bounds.enclose(nc.grad(nc.trace(lambda x: (x / 3).sum(), nc.f64[1])), np.zeros(1))
     assert third.lo[0] <= 1 / 3 < third.hi[0]  # the float lies just below a third
+
+
+def test_a_derivative_through_a_huge_matrix_product(target):
+    graph = nc.jvp(nc.trace(lambda x: nc.rms_norm(x @ np.eye(3, dtype="f4")), nc.f32[2, 3]))
+    x, kernel = normal(2, 3), nc.compile(graph, target)
+    y, tangent = kernel(x * np.float32(1e30), x)
+    assert_accurate(y, x / np.sqrt(np.mean(x.astype(float) ** 2, -1, keepdims=True)))
+    assert abs(tangent).max() < 1e-35
+
+
+def test_a_small_result_is_redone_with_a_large_one(target):
+    graph = nc.vjp(nc.trace(lambda x, s: (x * s, s * (s > 0)), nc.f32[4, 3], nc.f32[3]))
+    x, s, grad_s = normal(4, 3), np.float32([-1, 1, -1]), np.float32([np.nan, 1, np.inf])
+    assert nc.compile(graph, target)(x, s, np.zeros_like(x), grad_s)[1].tolist() == [0, 1, 0]

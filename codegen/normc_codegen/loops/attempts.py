@@ -20,7 +20,7 @@ from normc_codegen.loops.statements import (
     Store,
 )
 from normc_codegen.loops.sweeps import Block, BlockWriter
-from normc_codegen.schedule.axes import Axes, among, union
+from normc_codegen.schedule.axes import Axes, among, union, without
 from normc_codegen.schedule.plan import Pass, Schedule, Write
 from normc_codegen.schedule.ranges import least_total
 from normc_codegen.schedule.storage import Role, Storage, View
@@ -122,7 +122,7 @@ class Work:
         return nest.sweep()
 
     def any_doubt(self, verdict: Place, axes: Axes, into: list[Statement]) -> Place:
-        """For each element of a total over these axes, whether some term of it is in doubt."""
+        """For each element of a result over these axes, whether some part of it is in doubt."""
         found = self.scope.scratch("doubt", Type.bool, among(verdict.axes, axes), into)
         nest = Nest(self.scope, verdict.axes)
         nest.after[-1].append(Accumulate(nest.at(found), Merge.max, ~nest.at(verdict)))
@@ -147,4 +147,16 @@ class Work:
         pass_ = self.pass_.careful
         if not verdicts:  # the stores stand
             pass_ = Pass(pass_.cut, tuple(pass_.accumulations))
-        return *opening, *self.form(pass_, places, True, verdicts=verdicts), *closing
+        further = {
+            view: [
+                self.any_doubt(x, view.axes, opening)
+                for x in verdicts
+                if without(x.axes, view.axes)
+            ]
+            for view in (write.view for write in pass_.stores)
+        }
+        return (
+            *opening,
+            *self.form(pass_, places, True, verdicts=verdicts, doubts=further),
+            *closing,
+        )

@@ -66,6 +66,7 @@ class Block:
     fused: Set[Value]
     names: Mapping[Value, str]
     verdicts: Sequence[Place] = ()  # of an earlier attempt, whose sure results must stay
+    doubts: Mapping[View, Sequence[Place]] = attrs.Factory(dict)  # from verdicts with more axes
     tallies: Mapping[View, Buffer] = attrs.Factory(dict)  # accumulators that take a view's stores
 
 
@@ -174,14 +175,18 @@ class _SweepWriter:
                 merge = Merge.max if write.value.is_bool else Merge.sum
                 nest.after[-1].append(Accumulate(tally.at(), merge, self.computed[write.value]))
             elif not write.accumulates:
-                self.store(writer.block.places[write.view], self.computed[write.value])
+                self.store(write.view, self.computed[write.value])
         return [*self.before, nest.sweep(), *self.after]
 
-    def store(self, place: Place, value: Expr) -> None:
-        if verdicts := self.writer.block.verdicts:
-            own = (x for x in verdicts if not without(x.axes, place.axes))
-            earlier = self.nest.at(place).to(value.type)
-            value = where(_sure_at(self.nest.scope, own), earlier, value)
+    def store(self, view: View, value: Expr) -> None:
+        block = self.writer.block
+        place = block.places[view]
+        if block.verdicts:
+            own = (x for x in block.verdicts if not without(x.axes, place.axes))
+            stands = _sure_at(self.nest.scope, own)
+            for doubt in block.doubts[view]:
+                stands &= ~self.nest.at(doubt)
+            value = where(stands, self.nest.at(place).to(value.type), value)
         self.nest.store(place, value)
 
     def axes(self, axes: Axes) -> Axes:

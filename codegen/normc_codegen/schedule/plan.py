@@ -69,8 +69,8 @@ class Settling:
 class Care:
     """When and how a block is done again, as `doubts.py` states.
 
-    A result stands where all the `verdicts` that have no other axes are true. A block's part of a
-    sum stands if the verdicts allow, it is finite, and, if it is `delicate`, it is not tiny.
+    A result stands where all the `verdicts` are true, along any axes that it lacks too. A block's
+    part of a sum must also be finite and, if it is `delicate`, not tiny.
     """
 
     verdicts: tuple[Value, ...]

@@ -298,13 +298,12 @@ class _Analysis:
             is_finite &= x.bottom > -math.inf
             return _Range(10, is_finite=is_finite, is_spoiled=self.is_unsafe(x))
         exponent = 0.5 if applies(value, ops.sqrt) else number_of(value.inputs[1])
-        if not exponent or not math.isfinite(exponent):
-            for operand in value.inputs:
-                if self.is_unsafe(self.ranges[operand]):
-                    self.watch(operand, self.limit)
+        is_known = exponent and math.isfinite(exponent)
+        if not exponent or not is_known or exponent < 0:  # a large base may give an underflow
+            x = self.watch(value.inputs[0], _TERM * self.scale / max(-(exponent or -3), 1))
+        if not exponent or not is_known:
+            self.watch(value.inputs[1], self.limit)
             return _Range(4 * self.limit, is_finite=False, may_underflow=True)
-        if exponent < 0 and self.is_unsafe(x):
-            x = self.watch(value.inputs[0], self.limit)
         bottom, top = sorted([exponent * x.bottom, exponent * x.top])
         return _Range(
             min(top, 4 * self.limit),

@@ -5,7 +5,7 @@ import functools
 from normc_codegen.schedule.axes import Axes, among, without
 from normc_codegen.schedule.plan import Pass, Schedule, Write
 from normc_codegen.schedule.ranges import least_total
-from normc_codegen.schedule.values import Count, Load, Value, is_sum
+from normc_codegen.schedule.values import Count, Load, Value, is_sum, reads_temporary
 from normc_codegen.targets.numpy.block import BlockWriter
 from normc_codegen.targets.numpy.entry import Context, dtype_name
 from normc_codegen.targets.numpy.parameters import Parameters
@@ -46,9 +46,13 @@ class BlockFunction:
         direct = {bf16, f16, f32, f64} if is_redo else {self.work}  # a redo is given wide outputs
         self.writer = BlockWriter(context, self.parameters, direct, self.dtype)
         self.numbers = [name for x, name in self.parameters.inputs.items() if not x.is_bool]
+        # A matrix product stays in the type that it was made in, whatever its storage says.
         self.converts = any(
-            isinstance(x, Count) or not (x.is_bool or x.dtype == self.work)
+            isinstance(x, Count)
+            or (reads_temporary(x) and self.work != schedule.work)
+            or x.dtype != self.work
             for x in self.parameters.inputs
+            if not x.is_bool
         )
 
     def texts(self, purpose: str = "") -> list[str]:
@@ -96,12 +100,8 @@ class BlockFunction:
             return [f"given = {listed}", f"{listed} = (a.{converted} for a in given)"]
         return [f"{listed} = (a.{converted} for a in {tuple_of(self.numbers)})"]
 
-    def verdicts(self, axes: Axes) -> list[Expression]:
-        own = (x for x in self.pass_.verdicts if not without(x.axes, axes))
-        return [self.writer.operand(verdict, axes) for verdict in own]
-
     def narrowed(self, verdict: Value, axes: Axes) -> Expression:
-        """Whether it holds for every term of a total over these axes."""
+        """Whether it holds along all the axes but these."""
         spelled, own = self.writer.spelled[verdict], verdict.axes
         if summed := tuple(own.index(axis) - len(own) for axis in without(own, axes)):
             spelled = call(f"{spelled.atom}.all", str(summed if summed[1:] else summed[0]))
@@ -170,7 +170,7 @@ class BlockFunction:
         function = self.careful.name if self.careful else self.name
         lines += wrapped(f"{', '.join(again)} = " * bool(again) + function, arguments, depth=2)
         for view, name in outputs.items():
-            if verdicts := self.verdicts(view.axes):
+            if verdicts := [self.narrowed(verdict, view.axes) for verdict in pass_.verdicts]:
                 unsafe = ['"unsafe"'] * (view.storage.type.dtype == bf16)
                 in_doubt = operator("~", _all_of(verdicts)).text
                 lines.append(call("np.copyto", name, wide[view], *unsafe, f"where={in_doubt}").text)
