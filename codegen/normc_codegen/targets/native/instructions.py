@@ -173,7 +173,7 @@ class Instructions:
         if x.code is Opcode.ldexp:
             name, rest = "scalef.ps", (*unmasked, i32(4))  # with the usual rounding
         elif x.code is Opcode.convert and x.type is Type.f16:
-            name, rest = "vcvtps2ph", (i32(8), *unmasked)  # to nearest, and with no flag
+            name, rest = "vcvtps2ph", (i32(8), *unmasked)  # to nearest
         else:
             return None
         operands = [self.operand(argument, x.lanes) for argument in x.arguments]
@@ -190,7 +190,7 @@ class Instructions:
     def first_lanes(self, count: Expr, lanes: int, purpose: str) -> Operand:
         """A mask that LLVM can neither foresee, nor tell to be that for another purpose.
 
-        In lanes that it knows to be dead it computes with junk, which may raise a flag. And given
+        In lanes that it knows to be dead it computes with junk, which may be slow. And given
         one mask for a load and for arithmetic, LLVM 22 has been seen to keep only the second.
         """
         code, key = self.code, (count, lanes, purpose)
