@@ -51,7 +51,7 @@ $(OLDEST)/ready: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/python -m pip install --quiet --editable . \
 		$$(grep -oE '[][a-z0-9_]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/') \
-		distributed onnxruntime onnxscript mpmath matplotlib ruff
+		onnxruntime onnxscript mpmath matplotlib ruff
 	touch $@
 
 .venv-aarch64/ready: .venv/ready

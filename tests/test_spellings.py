@@ -141,7 +141,16 @@ def test_check_does_not_excuse_a_mean_that_cancels():
     assert not nc.check(folded, x, against=nc.trace(folded, nc.f32[2, 3])).ok
 
 
+def switchable(x):
+    groups = x.reshape(x.shape[0], 4, -1)
+    means, variances = groups.mean(-1, keepdims=True), groups.var(-1, keepdims=True)
+    mean = means.mean(1, keepdims=True)
+    variance = (variances + means**2).mean(1, keepdims=True) - mean**2
+    return ((groups - (means + mean) / 2) / np.sqrt(variances + variance)).reshape(x.shape)
+
+
 SCALE_FREE = {
+    "switchable": switchable,
     "rms": lambda x: nc.rms_norm(x, eps=0),
     "layer": lambda x: nc.layer_norm(x, eps=0),
     "batch": lambda x: nc.batch_norm_train(x, eps=0),
@@ -163,7 +172,9 @@ def test_float64_at_any_scale(name, shape, target):
     grad = grad[:, : expected.shape[1]]
     gradient = nc.interpret(nc.vjp(graph), x, grad)
     for scale in 2.0**664, 2.0**-664, 2.0**1000, 2.0**-900:
-        assert_accurate(forward(x * scale), expected, 1e-11 if "z" in name or "b" in name else None)
+        assert_accurate(
+            forward(x * scale), expected, 1e-11 if name in ("z-score", "batch") else None
+        )
         np.testing.assert_allclose(backward(x * scale, grad) * scale, gradient, 1e-6, 1e-9)
 
 

@@ -1,8 +1,9 @@
 """Turn nodes with axes into values, and decide the type to work in."""
 
+import functools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import repeat
 
 import attrs
@@ -54,7 +55,7 @@ from normc_ir.core.node import OPS, Family, Node
 from normc_ir.core.sizes import Shape, product, quotient
 from normc_ir.core.types import DType, bool_, f32, f64, fits_float32
 from normc_ir.ops.composites import center, mean_residual, variance
-from normc_ir.passes.patterns import is_widening, literal
+from normc_ir.passes.patterns import behind_views, is_widening, literal
 from normc_ir.passes.preconditions import nonempty_axes
 from normc_ir.passes.simplify import open_composites, optimize
 
@@ -442,9 +443,14 @@ class _Lowering:
         return build.round(x, node.dtype)
 
 
-def _as_sum(node: Node) -> Node:
-    """A product with one vector is a weighted sum, and so gets the care that sums do."""
+def _as_sum(node: Node, data: Collection[Node]) -> Node:
+    """A product with one vector is a weighted sum, and so gets the care that sums do.
+
+    BLAS is quicker for a row times a matrix of weights, so that matrix must be among `data`.
+    """
     if node.op.family is not Family.MATMUL or 1 not in node.shape[-2:]:
+        return node
+    if node.shape[-1] != 1 and behind_views(node.inputs[1]) not in data:
         return node
     (a, b), rank = node.inputs, len(node.shape)
     multiply = ops.multiply_or_zero if node.op in ops.ABSORBING else ops.multiply
@@ -463,4 +469,7 @@ def _as_sum(node: Node) -> Node:
 
 def lower(graph: Graph, arrangements: Sequence[Arrangement]) -> Lowered:
     opened = open_composites(graph, set(OPS.values()) - {*_MOMENTS, *ops.ABSORBING})
-    return _Lowering(optimize(rewrite(opened, _as_sum)), graph, arrangements).run()
+    users = (x for x in opened.nodes if x.op.family not in (Family.MATMUL, Family.VIEW))
+    data = {behind_views(x) for user in users if user.op is not ops.cast for x in user.inputs}
+    opened = rewrite(opened, functools.partial(_as_sum, data=data))
+    return _Lowering(optimize(opened), graph, arrangements).run()

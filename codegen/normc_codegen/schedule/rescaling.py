@@ -55,11 +55,16 @@ def _is_made_of_factors(x: Value) -> bool:
     return applies(x, *_PRODUCTS, *_QUOTIENTS, ops.abs_, ops.negative, ops.power)
 
 
+def _behind_divisors(values: list[Value]) -> list[Value]:
+    divisors = [x.inputs[1] for x in values if applies(x, *_QUOTIENTS)]
+    return walk(
+        divisors + [x.inputs[0] for x in values if applies(x, ops.sqrt, ops.power, ops.log)]
+    )
+
+
 def rows_to_rescale(writes: Sequence[Write]) -> dict[Value, Axes]:
     """The factors of the sums that something is divided by, each with the axes of those sums."""
     values = walk(write.value for write in writes)
-    divisors = [x.inputs[1] for x in values if applies(x, *_QUOTIENTS)]
-    divisors += [x.inputs[0] for x in values if applies(x, ops.sqrt, ops.power, ops.log)]
     wide: set[Value] = set()  # those that can be as large as a float64 input
     for x in values:
         is_bounded = x.is_bool or applies(x, ops.exp, ops.tanh, ops.log, ops.sign)
@@ -69,7 +74,7 @@ def rows_to_rescale(writes: Sequence[Write]) -> dict[Value, Axes]:
             wide.add(x)
     summed: dict[Value, Axes] = {}
     rows: dict[Value, Axes] = {}
-    for x in reversed(walk(divisors)):
+    for x in reversed(_behind_divisors(values)):
         over = among(summed.get(x, ()), x.axes)
         if isinstance(x, Reduction) and (is_sum(x) or isinstance(x, Moments)):
             over = union(over, x.over)
@@ -140,7 +145,7 @@ class _Rescaler:
         is_first = self.apply(ops.less, *sizes)
         return _Scaled(a.digits, self.apply(ops.where, is_first, a.exponent, b.exponent), grain)
 
-    def value(self, value: Value, operands: list[_Scaled]) -> _Scaled:
+    def value(self, value: Value, operands: list[_Scaled], may_be_out_of_range: bool) -> _Scaled:
         def on(digits: Sequence[Value], exponent: Value, grain: int = _GRAIN) -> _Scaled:
             return _Scaled(self.build.with_inputs(value, digits), exponent, grain)
 
@@ -151,10 +156,12 @@ class _Rescaler:
         add = functools.partial(self.apply, ops.add)
         if isinstance(value, Reduction):
             exponent = functools.reduce(add, exponents)
-            if not among(value.over, exponent.axes):
+            if not (varying := among(value.over, exponent.axes)):
                 return on(digits, exponent, grain)
-            largest = _Scaled(digits[0], exponent)
-            return on([self.at(largest, self.zero), *digits[1:]], self.zero)
+            shared = (
+                self.build.total(Merge.max, varying, exponent) if may_be_out_of_range else self.zero
+            )
+            return on([self.at(_Scaled(digits[0], exponent), shared), *digits[1:]], shared, grain)
         if isinstance(value, Center):
             moments = operands[1]
             return on([*moments.digits.inputs, moments.digits], moments.exponent, grain)
@@ -193,8 +200,11 @@ class _Rescaler:
 def rescaled(writes: Sequence[Write], build: Builder, names: dict[Value, str]) -> list[Write]:
     rows, rescaler = rows_to_rescale(writes), _Rescaler(build, names)
     scaled: dict[Value, _Scaled] = {}
-    for value in walk(write.value for write in writes):
-        scaled[value] = rescaler.value(value, [scaled[x] for x in value.inputs])
+    values = walk(write.value for write in writes)
+    results = {write.value for write in writes}
+    for value in values:
+        operands = [scaled[x] for x in value.inputs]
+        scaled[value] = rescaler.value(value, operands, may_be_out_of_range=value not in results)
         if value in rows:
             scaled[value] = rescaler.normalized(scaled[value], rows[value])
         if value in names:
