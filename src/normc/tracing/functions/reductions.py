@@ -112,7 +112,7 @@ def var(
     count = product(shape[index] for index in reduced_axes(axis, shape, "var: axis"))
     n = Tensor(as_node(count, "var").retyped(result.node.dtype))
     lost = ddof if is_weak(ddof) else Tensor(as_node(ddof, "var: ddof").retyped(n.node.dtype))
-    return result * (n / maximum(n - lost, 0))
+    return typed((result * (n / maximum(n - lost, 0))).node, result.dtype)
 
 
 def _root_of_squares(total: Tensor) -> Any:
