@@ -1,9 +1,8 @@
 """Turn nodes with axes into values, and decide the type to work in."""
 
-import functools
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import repeat
 
 import attrs
@@ -41,6 +40,8 @@ from normc_codegen.schedule.storage import (
     reordered,
 )
 from normc_codegen.schedule.values import (
+    PRODUCTS,
+    QUOTIENTS,
     Literal,
     Merge,
     Moment,
@@ -49,21 +50,21 @@ from normc_codegen.schedule.values import (
     applies,
     number_of,
 )
+from normc_codegen.schedule.vector_products import with_sums_for_vector_products
 from normc_ir import ops
-from normc_ir.core.graph import Graph, inherit_hints, rewrite, walk
+from normc_ir.core.graph import Graph, walk
 from normc_ir.core.node import OPS, Family, Node
-from normc_ir.core.sizes import Shape, product, quotient
+from normc_ir.core.sizes import product, quotient
 from normc_ir.core.types import DType, bool_, f32, f64, fits_float32
 from normc_ir.ops.composites import center, mean_residual, variance
-from normc_ir.passes.patterns import behind_views, is_widening, literal
+from normc_ir.passes.patterns import is_widening, literal
 from normc_ir.passes.preconditions import nonempty_axes
 from normc_ir.passes.simplify import open_composites, optimize
 
 _MOMENTS = (center, variance, mean_residual)
 _IDENTITIES = (ops.retype, ops.stop_gradient, ops.checked_eps)
-_QUOTIENTS = (ops.divide, ops.divide_or_zero)
-_PRODUCTS = (ops.multiply, ops.multiply_or_zero, *_QUOTIENTS)
-_DISSOLVE_PRODUCTS = (*_PRODUCTS, ops.square, ops.negative, ops.sum_, ops.mean)
+_FACTORED = (*PRODUCTS, *QUOTIENTS)
+_DISSOLVE_PRODUCTS = (*_FACTORED, ops.square, ops.negative, ops.sum_, ops.mean)
 _SECOND_ORDER = 2.0**-20  # how much less the square of a rounding error counts than the error
 
 
@@ -322,9 +323,9 @@ class _Lowering:
             placed, value = self.source[placed], self.values[placed]
             if not build.is_large(union(value.axes, *(x.value.axes for x in factors))):
                 factors.append(Factor(build.without_eps(value), divides))
-            elif placed.node.op in _PRODUCTS and not placed.reloaded:
+            elif placed.node.op in _FACTORED and not placed.reloaded:
                 first, second = placed.inputs
-                pending += (first, divides), (second, divides != (placed.node.op in _QUOTIENTS))
+                pending += (first, divides), (second, divides != (placed.node.op in QUOTIENTS))
         sums = (placed for placed in offset.summed if placed.node.op is ops.sum_)
         factors += (Factor(build.size(volume(self.reduced(placed)))) for placed in sums)
         factors += [Factor(build.literal(_SECOND_ORDER))] * offset.is_squared
@@ -422,8 +423,8 @@ class _Lowering:
         if op is ops.square or exponent in (-4, -3, -2, -1, 2, 3, 4):
             exponent = exponent or 2
             return build.product([Factor(x, exponent < 0)] * int(abs(exponent)))
-        if op in _PRODUCTS:
-            return build.product([Factor(x), Factor(inputs[1], op in _QUOTIENTS)])
+        if op in _FACTORED:
+            return build.product([Factor(x), Factor(inputs[1], op in QUOTIENTS)])
         if op is ops.negative:
             return build.product([Factor(x), Factor(build.literal(-1.0))])
         if op is ops.clip:
@@ -443,33 +444,6 @@ class _Lowering:
         return build.round(x, node.dtype)
 
 
-def _as_sum(node: Node, data: Collection[Node]) -> Node:
-    """A product with one vector is a weighted sum, and so gets the care that sums do.
-
-    BLAS is quicker for a row times a matrix of weights, so that matrix must be among `data`.
-    """
-    if node.op.family is not Family.MATMUL or 1 not in node.shape[-2:]:
-        return node
-    if node.shape[-1] != 1 and behind_views(node.inputs[1]) not in data:
-        return node
-    (a, b), rank = node.inputs, len(node.shape)
-    multiply = ops.multiply_or_zero if node.op in ops.ABSORBING else ops.multiply
-    if node.shape[-1] == 1:
-        terms, axis = (
-            multiply(a, b.reshaped(Shape([*b.shape[:-2], 1, b.shape[-2]])).spread(a.shape)),
-            rank - 1,
-        )
-    else:
-        terms, axis = (
-            multiply(b, a.reshaped(Shape([*a.shape[:-2], a.shape[-1], 1])).spread(b.shape)),
-            rank - 2,
-        )
-    return inherit_hints(ops.sum_(terms, axes=(axis,)), node)
-
-
 def lower(graph: Graph, arrangements: Sequence[Arrangement]) -> Lowered:
     opened = open_composites(graph, set(OPS.values()) - {*_MOMENTS, *ops.ABSORBING})
-    users = (x for x in opened.nodes if x.op.family not in (Family.MATMUL, Family.VIEW))
-    data = {behind_views(x) for user in users if user.op is not ops.cast for x in user.inputs}
-    opened = rewrite(opened, functools.partial(_as_sum, data=data))
-    return _Lowering(optimize(opened), graph, arrangements).run()
+    return _Lowering(optimize(with_sums_for_vector_products(opened)), graph, arrangements).run()

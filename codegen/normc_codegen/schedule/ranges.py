@@ -18,6 +18,8 @@ import attrs
 from normc_codegen.schedule.plan import Pass
 from normc_codegen.schedule.storage import Role, Storage
 from normc_codegen.schedule.values import (
+    PRODUCTS,
+    QUOTIENTS,
     Apply,
     Center,
     Count,
@@ -49,10 +51,8 @@ _FACTOR, _LEAST_FACTOR = 60, 20  # the most that a small factor of large values 
 _TERM = 100  # a small term below this cannot make a sum overflow
 
 _SUMS = ops.add, ops.subtract, correct
-_PRODUCTS = ops.multiply, ops.multiply_or_zero
-_QUOTIENTS = ops.divide, ops.divide_or_zero
 _CURVES = ops.sqrt, ops.log, ops.power
-_SPREADS_FAULTS = *_SUMS, *_PRODUCTS, ops.negative, ops.abs_, ops.sqrt, ops.log
+_SPREADS_FAULTS = *_SUMS, *PRODUCTS, ops.negative, ops.abs_, ops.sqrt, ops.log
 
 
 class Watch(NamedTuple):
@@ -93,7 +93,7 @@ def _power_of_ten(exponent: float) -> float:
 
 def _spread_from(value: Value) -> tuple[Value, ...]:
     """The operands that cannot be NaN or infinite unless this value is too."""
-    if applies(value, *_QUOTIENTS):
+    if applies(value, *QUOTIENTS):
         return value.inputs[:1]
     if isinstance(value, Center | Statistic):  # a mean may be finite where the variance is not
         is_drift = isinstance(value, Statistic) and value.moment is not Moment.variance
@@ -217,7 +217,7 @@ class _Analysis:
         self.bound_small_operands(value)
         if applies(value, *_SUMS):
             return self.sum(value)
-        if applies(value, *_PRODUCTS, *_QUOTIENTS):
+        if applies(value, *PRODUCTS, *QUOTIENTS):
             return self.product(value)
         if applies(value, *_CURVES):
             return self.curve(value)
@@ -225,7 +225,7 @@ class _Analysis:
 
     def bound_small_operands(self, value: Value) -> None:
         """That is far cheaper than a test of the large result."""
-        is_large = value.axes in self.large and applies(value, *_SUMS, *_PRODUCTS)
+        is_large = value.axes in self.large and applies(value, *_SUMS, *PRODUCTS)
         if not is_large or self.bounding is _Bounding.NONE:
             return
         for x, other in value.inputs, value.inputs[::-1]:
@@ -265,7 +265,7 @@ class _Analysis:
     def product(self, value: Value) -> _Range:
         first, second = value.inputs
         a, b = self.ranges[first], self.ranges[second]
-        if applies(value, *_QUOTIENTS):
+        if applies(value, *QUOTIENTS):
             b = self.operand(second, feels_underflow=a.may_underflow)
             if b.is_spoiled or self.limit < b.top < math.inf:
                 b = self.watch(second, self.limit)

@@ -16,6 +16,8 @@ from normc_codegen.schedule.algebra import Builder
 from normc_codegen.schedule.axes import Axes, among, union
 from normc_codegen.schedule.plan import Write
 from normc_codegen.schedule.values import (
+    PRODUCTS,
+    QUOTIENTS,
     Center,
     Load,
     Merge,
@@ -37,8 +39,6 @@ from normc_ir.core.types import f64
 
 _ORDINARY = 200  # a row whose largest exponent is within this is left alone
 _GRAIN = 64  # an exponent is a multiple of this, so that roots leave it whole
-_PRODUCTS = ops.multiply, ops.multiply_or_zero
-_QUOTIENTS = ops.divide, ops.divide_or_zero
 
 
 class _Scaled(NamedTuple):
@@ -51,12 +51,12 @@ class _Scaled(NamedTuple):
 
 def _is_made_of_factors(x: Value) -> bool:
     if applies(x, ops.add):  # such as x * x + eps
-        return all(applies(term, *_PRODUCTS) or not term.inputs + term.axes for term in x.inputs)
-    return applies(x, *_PRODUCTS, *_QUOTIENTS, ops.abs_, ops.negative, ops.power)
+        return all(applies(term, *PRODUCTS) or not term.inputs + term.axes for term in x.inputs)
+    return applies(x, *PRODUCTS, *QUOTIENTS, ops.abs_, ops.negative, ops.power)
 
 
 def _behind_divisors(values: list[Value]) -> list[Value]:
-    divisors = [x.inputs[1] for x in values if applies(x, *_QUOTIENTS)]
+    divisors = [x.inputs[1] for x in values if applies(x, *QUOTIENTS)]
     return walk(
         divisors + [x.inputs[0] for x in values if applies(x, ops.sqrt, ops.power, ops.log)]
     )
@@ -168,8 +168,8 @@ class _Rescaler:
         if isinstance(value, Statistic):
             is_square = value.moment is Moment.variance
             return on(digits, add(*exponents * 2) if is_square else first.exponent, grain)
-        if applies(value, *_PRODUCTS, *_QUOTIENTS):
-            combine = ops.add if applies(value, *_PRODUCTS) else ops.subtract
+        if applies(value, *PRODUCTS, *QUOTIENTS):
+            combine = ops.add if applies(value, *PRODUCTS) else ops.subtract
             return on(digits, self.apply(combine, *exponents), grain)
         if applies(value, ops.negative, ops.abs_, ops.sign):
             return on(digits, self.zero if applies(value, ops.sign) else first.exponent, grain)

@@ -14,6 +14,9 @@ from normc_ir.core.node import Op
 from normc_ir.core.sizes import Dim
 from normc_ir.core.types import DType
 
+PRODUCTS = ops.multiply, ops.multiply_or_zero
+QUOTIENTS = ops.divide, ops.divide_or_zero
+
 # Two ops that only a schedule has. `ldexp` is x * 2 ** n, for a whole n.
 isfinite = attrs.evolve(ops.abs_, name="isfinite", evaluate=np.isfinite)
 ldexp = attrs.evolve(
@@ -147,7 +150,7 @@ def is_sum(value: Value) -> bool:
 def factors_summed(total: Value) -> tuple[Value, ...]:
     """The one or two factors of each of its terms."""
     first = total.inputs[0]
-    is_product = applies(first, ops.multiply, ops.multiply_or_zero)
+    is_product = applies(first, *PRODUCTS)
     return first.inputs if is_product and not total.inputs[1:] else total.inputs
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 
 from normc_codegen.schedule.values import (
+    PRODUCTS,
+    QUOTIENTS,
     Center,
     Count,
     Indicator,
@@ -21,7 +23,6 @@ from normc_codegen.schedule.values import (
 from normc_ir import ops
 from normc_ir.ops.composites import correct
 
-_PRODUCTS = ops.multiply, ops.multiply_or_zero, ops.divide, ops.divide_or_zero, ops.negative
 _ADJECTIVES = {"add": "shifted", "subtract": "shifted", "where": "masked", "ldexp": "rescaled"}
 _ADJECTIVES |= {"maximum": "clipped", "minimum": "clipped", "round": "rounded", "power": "raised"}
 _DEPTH = 6  # of operands that may lend a value their name
@@ -90,7 +91,7 @@ def words_for(value: Value, names: Mapping[Value, str], depth: int = _DEPTH) -> 
         return [*own, "mean", f"{noun(first.inputs[0], names, depth)}_mean"]
     if applies(value, ops.divide) and number_of(first) == 1:
         return [*own, f"inverse_{subject}"]
-    if applies(value, *_PRODUCTS) or isinstance(value, Indicator):
+    if applies(value, *PRODUCTS, *QUOTIENTS, ops.negative) or isinstance(value, Indicator):
         return [*own, f"scaled_{subject}", f"rescaled_{subject}", "_by_".join(nouns)]
     adjective = _ADJECTIVES.get(op_name(value), op_name(value))
     return [*own, *(f"{word}_{subject}" for word in (adjective, "adjusted", "final"))]
@@ -99,7 +100,7 @@ def words_for(value: Value, names: Mapping[Value, str], depth: int = _DEPTH) -> 
 def words_for_role(value: Value, user: Value, names: Mapping[Value, str]) -> list[str]:
     """Names for a small value by what it does to a larger one."""
     other = next((x for x in user.inputs if x.axes == user.axes != value.axes), None)
-    is_factor, is_term = applies(user, *_PRODUCTS[:2]), applies(user, ops.add)
+    is_factor, is_term = applies(user, *PRODUCTS), applies(user, ops.add)
     if other is None or value.is_bool or isinstance(value, Total) or not (is_factor or is_term):
         return []
     role = "scale" if is_factor else "shift"
